@@ -1,0 +1,19 @@
+"""The CPU side: publish shared text, and plan prompts into cords. Never imports torch."""
+
+from dedup.cord import Cord, Segment
+from dedup.errors import CordError, DedupError, PromptError, ShortChunkWarning, VocabularyError
+from dedup.planner import Planner
+from dedup.vocabulary import Chunk, Vocabulary
+
+__all__ = [
+    "Chunk",
+    "Cord",
+    "CordError",
+    "DedupError",
+    "Planner",
+    "PromptError",
+    "Segment",
+    "ShortChunkWarning",
+    "Vocabulary",
+    "VocabularyError",
+]

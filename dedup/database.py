@@ -1,0 +1,69 @@
+"""Opens the vocabulary's SQLite file, and owns its schema and format version."""
+
+import os
+import sqlite3
+from pathlib import Path
+
+from dedup.errors import VocabularyError
+
+FORMAT_VERSION = 1
+APPLICATION_ID = int.from_bytes(b"cord")
+BUSY_SECONDS = 30
+
+_SCHEMA = (
+    """CREATE TABLE chunks (
+        id TEXT PRIMARY KEY, scope TEXT NOT NULL, name TEXT, opening INTEGER NOT NULL, template TEXT,
+        published_at REAL NOT NULL, text TEXT NOT NULL)""",
+    "CREATE INDEX chunks_by_name ON chunks (scope, name)",
+    "CREATE INDEX chunks_by_scope ON chunks (scope, id, opening)",
+    "CREATE TABLE members (group_name TEXT NOT NULL, tenant TEXT NOT NULL, PRIMARY KEY (group_name, tenant))",
+    # Random rather than counted, so that a change that was rolled back can't share its number with a later one.
+    "CREATE TABLE revision (value INTEGER NOT NULL)",
+    "INSERT INTO revision VALUES (random())",
+    f"PRAGMA application_id = {APPLICATION_ID}",
+    f"PRAGMA user_version = {FORMAT_VERSION}",
+)
+
+
+def connect(path: Path | None) -> sqlite3.Connection:
+    """Open or create a vocabulary. A file that is anything else is refused and left untouched."""
+    try:
+        if path is not None and not path.exists():
+            os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))  # It will hold tenants' private text.
+        connection = sqlite3.connect(
+            path.absolute() if path else ":memory:", BUSY_SECONDS, isolation_level=None, check_same_thread=False
+        )
+    except OSError as error:
+        raise VocabularyError(f"can't create the vocabulary {path}: {error.strerror}") from error
+    except sqlite3.Error as error:
+        cause = "it is a folder" if path and path.is_dir() else error
+        raise VocabularyError(f"can't open the vocabulary {path}: {cause}") from error
+    try:
+        _prepare(connection, path)
+    except VocabularyError:
+        connection.close()
+        raise
+    except sqlite3.Error as error:
+        connection.close()
+        raise VocabularyError(f"{path} is not a usable vocabulary: {error}") from error
+    return connection
+
+
+def _prepare(connection: sqlite3.Connection, path: Path | None) -> None:
+    # SQLite takes a file of one byte for an empty database, and would overwrite it.
+    if path is None or path.stat().st_size == 0:
+        connection.execute("BEGIN IMMEDIATE")
+        if not connection.execute("SELECT 1 FROM sqlite_master").fetchone():  # Another process may have been first.
+            for statement in _SCHEMA:
+                connection.execute(statement)
+        connection.execute("COMMIT")
+    if connection.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
+        raise VocabularyError(f"{path} is not a vocabulary: it was not written by token-dedup")
+    version = connection.execute("PRAGMA user_version").fetchone()[0]
+    if version != FORMAT_VERSION:
+        raise VocabularyError(
+            f"{path} has format version {version}, and this release reads version {FORMAT_VERSION}: upgrade token-dedup"
+        )
+    connection.execute("SELECT value FROM revision").fetchone()
+    connection.execute("PRAGMA secure_delete = ON")  # Removed text leaves the file.
+    connection.execute("PRAGMA cache_spill = OFF")  # A large change locks readers out only while it commits.

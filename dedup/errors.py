@@ -1,0 +1,38 @@
+"""What bad input raises. A message names the cause and never quotes a prompt."""
+
+
+class DedupError(ValueError):
+    """Bad input of any kind. The call that raised it changed nothing."""
+
+
+class PromptError(DedupError):
+    """A prompt that is empty, malformed or past a limit."""
+
+
+class CordError(DedupError):
+    """A cord that is malformed, forged, or older than the vocabulary."""
+
+
+class VocabularyError(DedupError):
+    """A vocabulary file that can't be used, or a change that it refuses."""
+
+
+class ShortChunkWarning(UserWarning):
+    """A published text is probably too short ever to match."""
+
+
+def require_int(name: str, value: object, minimum: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
+        raise DedupError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
+
+
+def require_unicode(text: str, what: str, error: type[DedupError]) -> None:
+    """Refuse half a surrogate pair, which a Python string can hold and UTF-8 can't."""
+    if text.isascii():
+        return
+    try:
+        text.encode()
+    except UnicodeEncodeError as cause:
+        raise error(
+            f"{what} holds a lone surrogate (U+{ord(text[cause.start]):04X}) at character {cause.start}"
+        ) from None

@@ -1,0 +1,1 @@
+"""Finds chunks in a prompt's tokens: anchors propose, and comparing tokens decides."""

@@ -1,0 +1,108 @@
+"""Prompts in, cords out."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from dedup.catalog import Catalog
+from dedup.cord import Cord, Segment
+from dedup.errors import DedupError, require_int
+from dedup.identity import PUBLIC, history_id
+from dedup.matching.history import History
+from dedup.matching.scan import Match, Scanner
+from dedup.text.encoder import Prompt, PromptEncoder
+from dedup.text.loading import TokenizerSource, load_tokenizer
+from dedup.text.messages import Message, Tool
+from dedup.tokens import MIN_RUN, TokenChunk, TokenRun
+from dedup.vocabulary import Vocabulary
+
+
+class Planner:
+    """Finds, in a tenant's prompt, the published chunks that it may use and the runs that it has sent before.
+
+    `tokenizer` is a Hugging Face name, a folder or a loaded tokenizer. Each tenant's history, and its memo of
+    tokenised text, hold up to `history_tokens` each; 0 keeps nothing. A prompt may have `max_prompt_tokens`.
+    Safe between threads.
+    """
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        tokenizer: TokenizerSource,
+        *,
+        history_tokens: int = 262_144,
+        max_prompt_tokens: int = 1_048_576,
+    ) -> None:
+        if not isinstance(vocabulary, Vocabulary):
+            raise DedupError(f"vocabulary must be a Vocabulary, not {type(vocabulary).__name__}")
+        require_int("history_tokens", history_tokens, 0)
+        require_int("max_prompt_tokens", max_prompt_tokens, 1)
+        self._vocabulary = vocabulary
+        self._history_tokens = history_tokens
+        self._encoder = PromptEncoder(load_tokenizer(tokenizer), max_prompt_tokens, history_tokens)
+        self._catalog = Catalog(vocabulary, self._encoder.tokenizer, self._encoder.template.header)
+        self._histories: dict[str, tuple[threading.Lock, History[TokenChunk]]] = {}
+
+    def plan(self, prompt: Prompt, *, tenant: str, tools: Sequence[Tool] | None = None) -> Cord:
+        """The cord of a string (used as it is), of chat messages or of token IDs, in time linear in its length.
+
+        No 64 consecutive literal tokens of it occur in one chunk that the tenant may use. Its literal runs then
+        enter the tenant's history.
+        """
+        run = TokenRun(self._encoder.encode(prompt, tools, tenant))
+        matches: list[Match[Any]] = self._catalog.for_tenant(tenant).match(run)
+        segments = self._with_history(run, matches, tenant) if self._history_tokens else _segments(matches, len(run))
+        return Cord(run.tokens, segments, self._encoder.tokenizer.fingerprint)
+
+    def publish_opening(
+        self,
+        messages: Sequence[Message],
+        name: str | None = None,
+        *,
+        tools: Sequence[Tool] | None = None,
+        scope: str = PUBLIC,
+        replace: bool = False,
+    ) -> str:
+        """Publish all that the chat template writes for `messages` and `tools` before the next user's words."""
+        template = self._encoder.template
+        text = template.opening(messages, tools)
+        return self._vocabulary.publish(
+            text, name, scope=scope, opening=True, template=template.fingerprint, replace=replace
+        )
+
+    def decode(self, tokens: Sequence[int] | Any) -> str:
+        """The text of some tokens, special ones included."""
+        return self._encoder.tokenizer.decode(tokens)
+
+    def forget(self, tenant: str) -> None:
+        """Drop all that this planner remembers of a tenant's prompts."""
+        self._histories.pop(tenant, None)
+        self._encoder.forget(tenant)
+
+    def _with_history(self, run: TokenRun, published: list[Match[Any]], tenant: str) -> list[Segment]:
+        lock, history = self._histories.get(tenant) or self._histories.setdefault(
+            tenant, (threading.Lock(), History(self._history_tokens))
+        )
+        with lock:
+            matches = Scanner(history, run).fill_gaps(published, 0, len(run))
+            for match in matches:
+                if type(match.chunk) is TokenChunk:
+                    history.touch(match.chunk)
+            segments = _segments(matches, len(run))
+            for segment in segments:
+                if segment.chunk is None and segment.stop - segment.start >= MIN_RUN:
+                    start, stop = segment.start, min(segment.stop, segment.start + history.capacity)
+                    history.add(TokenChunk(history_id(tenant, run.bytes_at(start, stop)), run.tokens[start:stop]))
+        return segments
+
+
+def _segments(matches: Sequence[Match[Any]], length: int) -> list[Segment]:
+    segments, covered = [], 0
+    for match in matches:
+        if match.start > covered:
+            segments.append(Segment(covered, match.start))
+        segments.append(Segment(match.start, match.stop, match.chunk.id, match.offset))
+        covered = match.stop
+    if covered < length:
+        segments.append(Segment(covered, length))
+    return segments

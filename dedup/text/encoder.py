@@ -1,0 +1,78 @@
+"""Any kind of prompt to checked token IDs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dedup.errors import PromptError, require_unicode
+from dedup.identity import require_name
+from dedup.text.messages import Message, Tool
+from dedup.text.template import ChatTemplate
+from dedup.text.tokenizer import PieceMemo, Tokenizer
+from dedup.token_ids import checked_token_ids
+from dedup.tokens import Tokens
+
+Prompt = str | Sequence[Message] | Sequence[int] | Tokens
+
+MAX_PROMPT_CHARACTERS = 16_000_000
+
+
+class PromptEncoder:
+    """Remembers up to `memo_tokens` of each tenant's text, so that a next turn is tokenised only where new."""
+
+    def __init__(self, loaded_tokenizer: Any, max_tokens: int, memo_tokens: int, id_count: int | None = None) -> None:
+        self.tokenizer = Tokenizer(loaded_tokenizer)
+        self.template = ChatTemplate(loaded_tokenizer)
+        self._max_tokens = max_tokens
+        self._max_characters = min(max_tokens * self.tokenizer.longest_token * 2, MAX_PROMPT_CHARACTERS)
+        self._memo_tokens = memo_tokens
+        self._id_count = id_count or self.tokenizer.id_count
+        self._memos: dict[str, PieceMemo] = {}
+
+    def encode(self, prompt: Prompt, tools: Sequence[Tool] | None, tenant: str) -> Tokens:
+        require_name("a tenant", tenant)
+        ids: Any = prompt
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+            ids = self._encode_messages(prompt, tools, tenant)
+        elif tools:
+            raise PromptError("tools need a prompt that is a list of messages")
+        elif isinstance(prompt, str):
+            ids = self._encode_text(prompt, tenant)
+        elif isinstance(prompt, list | tuple):
+            self._require_length(len(prompt))
+        tokens = checked_token_ids(ids, self._id_count)
+        self._require_length(len(tokens))
+        return tokens
+
+    def forget(self, tenant: str) -> None:
+        self._memos.pop(tenant, None)
+
+    def _encode_messages(self, messages: Sequence[Any], tools: Sequence[Tool] | None, tenant: str) -> Any:
+        if len(messages) > self._max_tokens:
+            raise PromptError(
+                f"the prompt has {len(messages):,} messages, past the limit of {self._max_tokens:,} tokens"
+            )
+        text = self.template.render(messages, tools)
+        if self.template.needs_own_encoding:
+            self._require_text(text)
+            return self.template.encode(messages, tools)
+        return self._encode_text(text, tenant)
+
+    def _encode_text(self, text: str, tenant: str) -> Tokens:
+        self._require_text(text)
+        memo = self._memos.get(tenant) or self._memos.setdefault(tenant, PieceMemo(self._memo_tokens))
+        tokens = self.tokenizer.encode(text, memo, self._max_tokens)
+        if len(tokens) > self._max_tokens:
+            raise PromptError(f"the prompt has at least {len(tokens):,} tokens, past the limit of {self._max_tokens:,}")
+        return tokens
+
+    def _require_text(self, text: str) -> None:
+        if len(text) > self._max_characters:
+            raise PromptError(
+                f"the prompt has {len(text):,} characters, past the limit of "
+                f"{self._max_tokens:,} tokens or {self._max_characters:,} characters"
+            )
+        require_unicode(text, "the prompt", PromptError)
+
+    def _require_length(self, count: int) -> None:
+        if count > self._max_tokens:
+            raise PromptError(f"the prompt has {count:,} tokens, past the limit of {self._max_tokens:,}")

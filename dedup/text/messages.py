@@ -1,0 +1,87 @@
+"""Checks chat messages, and rewrites what a template can't show as plain text."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dedup.errors import PromptError
+
+Message = Mapping[str, Any]
+Tool = Mapping[str, Any]
+
+TOOLS_HEADING = (
+    "You may call these tools, one JSON schema per line. To call one, reply with "
+    '<tool_call>{"name": NAME, "arguments": ARGUMENTS}</tool_call>.'
+)
+
+
+def require_messages(messages: Sequence[Any]) -> None:
+    for number, message in enumerate(messages):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise PromptError(f"message {number} must be an object with a role")
+        content, calls = message.get("content"), message.get("tool_calls")
+        if calls and not _is_list_of_objects(calls):
+            raise PromptError(f"the tool_calls of message {number} must be a list of objects")
+        if isinstance(content, str) or (content is None and calls):
+            continue
+        if not _is_list_of_objects(content):
+            raise PromptError(f"the content of message {number} must be a string or a list of text parts")
+        for part in content:  # type: ignore[union-attr]
+            # Two images would give the same placeholder tokens, and so be taken for the same prompt.
+            if part.get("type") != "text" or not isinstance(part.get("text"), str):
+                raise PromptError(
+                    f"message {number} has a part of type {part.get('type')!r:.40}: only text is supported"
+                )
+
+
+def require_tools(tools: Any) -> None:
+    if not _is_list_of_objects(tools):
+        raise PromptError("tools must be a list of JSON schemas")
+
+
+def text_of(message: Message) -> str:
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+
+
+def with_parts_joined(messages: Sequence[Message]) -> list[Message]:
+    return [{**m, "content": text_of(m)} if isinstance(m.get("content"), list | tuple) else m for m in messages]
+
+
+def with_tools_as_text(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
+    """The schemas at the end of the system message, one JSON line each, with their keys in the client's order."""
+    listing = "\n".join([TOOLS_HEADING, *(json.dumps(tool, ensure_ascii=False) for tool in tools)])
+    if messages[0]["role"] == "system":
+        return [{**messages[0], "content": f"{text_of(messages[0])}\n\n{listing}"}, *messages[1:]]
+    return [{"role": "system", "content": listing}, *messages]
+
+
+def with_calls_as_text(messages: Sequence[Message]) -> list[Message]:
+    return [_calls_as_text(message) if message.get("tool_calls") else message for message in messages]
+
+
+def as_alternating_turns(messages: Sequence[Message]) -> list[Message]:
+    """For templates that allow only user and assistant, in turn: all else is said by the user."""
+    turns: list[dict[str, str]] = []
+    for message in messages:
+        role = "assistant" if message["role"] == "assistant" else "user"
+        if turns and turns[-1]["role"] == role:
+            turns[-1]["content"] += "\n\n" + text_of(message)
+        else:
+            turns.append({"role": role, "content": text_of(message)})
+    return list(turns)
+
+
+def _calls_as_text(message: Message) -> Message:
+    lines = [text] if (text := text_of(message)) else []
+    for call in message["tool_calls"]:
+        function = call["function"] if isinstance(call.get("function"), Mapping) else call
+        arguments = function.get("arguments", {})
+        written = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        name = json.dumps(function.get("name"), ensure_ascii=False)
+        lines.append(f'<tool_call>{{"name": {name}, "arguments": {written}}}</tool_call>')
+    return {"role": message["role"], "content": "\n".join(lines)}
+
+
+def _is_list_of_objects(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(item, Mapping) for item in value)

@@ -1,0 +1,122 @@
+"""The one module that encodes with `tokenizers`."""
+
+import json
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from dedup.errors import PromptError
+from dedup.identity import digest
+from dedup.text.cuts import LEAD, Cutter, Piece, safe_markers, word_gaps_are_safe
+from dedup.tokens import Tokens, as_tokens
+
+_PIECES_PER_BATCH = 128  # Enough to use every core; few enough to stop soon after a limit is passed.
+_PIECE_OVERHEAD = 48  # What remembering a piece costs beyond its text, counted in tokens.
+_PROBE = "The  quick fox's 1234 den,\n\n  was é naïve 犬 dog.\tIt is so \n x y"
+
+
+class PieceMemo:
+    """One tenant's recently tokenised pieces, up to `capacity` tokens. Shared between tenants, it could be timed."""
+
+    def __init__(self, capacity: int) -> None:
+        self._room = capacity
+        self._pieces: OrderedDict[Piece, Tokens] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def recall(self, pieces: Sequence[Piece]) -> dict[Piece, Tokens]:
+        with self._lock:
+            known = {piece: tokens for piece in pieces if (tokens := self._pieces.get(piece)) is not None}
+            for piece in known:
+                self._pieces.move_to_end(piece)
+            return known
+
+    def keep(self, pieces: dict[Piece, Tokens]) -> None:
+        with self._lock:
+            for piece, tokens in pieces.items():
+                if piece not in self._pieces:
+                    self._pieces[piece] = tokens
+                    self._room -= len(tokens) + _PIECE_OVERHEAD
+            while self._room < 0:
+                self._room += len(self._pieces.popitem(last=False)[1]) + _PIECE_OVERHEAD
+
+
+class Tokenizer:
+    """Encodes text as it is, adding no special token. Safe between threads: its settings never change."""
+
+    def __init__(self, loaded: Any) -> None:
+        serialised = loaded.backend_tokenizer.to_str()
+        self._backend = tokenizers.Tokenizer.from_str(serialised)  # A copy, out of reach of the owner's settings.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._backend.encode_special_tokens = bool(loaded.split_special_tokens)
+        table = sorted((id_, token) for token, id_ in self._backend.get_vocab().items())
+        self.id_count = table[-1][0] + 1
+        self.longest_token = max(len(token) for _, token in table)
+        self.fingerprint = digest(table=json.dumps(table))[:32]
+        self._cutter = self._proven_cutter(json.loads(serialised), f"{loaded.chat_template}{loaded.special_tokens_map}")
+
+    def encode(self, text: str, memo: PieceMemo | None = None, limit: int | None = None) -> Tokens:
+        """The tokens of the whole text. Past `limit` it stops early, and returns more than `limit` of them."""
+        parts: list[Tokens] = []
+        fresh: dict[Piece, Tokens] = {}
+        count = 0
+        for pieces in _batches(self._cutter.cut(text)):
+            known = memo.recall(pieces) if memo else {}
+            missing = list(dict.fromkeys(piece for piece in pieces if piece not in known))
+            fresh.update(zip(missing, self._encode_pieces(missing), strict=True))
+            batch = [known[piece] if piece in known else fresh[piece] for piece in pieces]
+            parts += batch
+            count += sum(map(len, batch))
+            if limit is not None and count > limit:
+                return np.concatenate(parts)
+        if memo:
+            memo.keep(fresh)
+        return np.concatenate(parts)
+
+    def encode_behind(self, header: str, text: str) -> tuple[Tokens, int]:
+        """How `header + text` starts: its first tokens, and how many of the text's own tokens they stand for."""
+        head = next(self._cutter.cut(text, piece_characters=1)).text
+        joined, alone = self._encode_texts([header + head, head])
+        return joined, len(alone)
+
+    def decode(self, tokens: Sequence[int], skip_special: bool = False) -> str:
+        return str(self._backend.decode(list(tokens), skip_special_tokens=skip_special))
+
+    def _encode_pieces(self, pieces: Sequence[Piece]) -> list[Tokens]:
+        encoded = self._encode_texts([LEAD + text if after_word else text for text, after_word in pieces])
+        return [tokens[1:] if piece.after_word else tokens for piece, tokens in zip(pieces, encoded, strict=True)]
+
+    def _encode_texts(self, texts: list[str]) -> list[Tokens]:
+        if not texts:
+            return []
+        try:
+            encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        except Exception as error:
+            if type(error) is not Exception:  # `tokenizers` has no exception class of its own.
+                raise
+            raise PromptError(f"the tokenizer can't encode this text: {error}") from None
+        return [as_tokens(encoding.ids) for encoding in encodings]
+
+    def _proven_cutter(self, description: dict[str, Any], template_text: str) -> Cutter:
+        """The finest cutter that the tokenizer's description allows and a trial confirms."""
+        markers = [] if self._backend.encode_special_tokens else safe_markers(description, template_text)
+        probe = _PROBE + "".join(f"{marker}ab cd {marker} ef\n{marker}\n{marker}{marker}" for marker in markers)
+        for cutter in (Cutter(markers, word_gaps_are_safe(description)), Cutter(markers)):
+            if cutter.markers or cutter.word_gaps:
+                try:
+                    pieces = self._encode_pieces(list(cutter.cut(probe, piece_characters=1)))
+                    if np.array_equal(np.concatenate(pieces), self._encode_texts([probe])[0]):
+                        return cutter
+                except PromptError:
+                    break
+        return Cutter()
+
+
+def _batches(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
+    while batch := list(islice(pieces, _PIECES_PER_BATCH)):
+        yield batch

@@ -1,0 +1,64 @@
+"""Arrays of token IDs, and comparing them."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import numpy.typing as npt
+
+Tokens = npt.NDArray[np.int32]
+
+TOKEN_BYTES = 4
+MIN_RUN = 64  # The shortest run that is matched. Shorter ones are cheaper to compute than to keep track of.
+
+
+def as_tokens(ids: Iterable[int]) -> Tokens:
+    return np.asarray(ids, dtype=np.int32)
+
+
+def common_prefix(left: Tokens, right: Tokens) -> int:
+    """How many leading tokens agree, in time proportional to the answer."""
+    limit, done, step = min(len(left), len(right)), 0, 512
+    while done < limit:
+        stop = min(done + step, limit)
+        differs = left[done:stop] != right[done:stop]
+        first = int(differs.argmax())
+        if differs[first]:
+            return done + first
+        done, step = stop, step * 8
+    return limit
+
+
+def common_suffix(left: Tokens, right: Tokens) -> int:
+    return common_prefix(left[::-1], right[::-1])
+
+
+def true_runs(flags: npt.NDArray[np.bool_]) -> list[tuple[int, int]]:
+    """The (start, stop) of each unbroken run of true values."""
+    edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)).tolist()
+    return list(zip(edges[::2], edges[1::2], strict=True))
+
+
+class TokenRun:
+    """Immutable tokens, also seen as bytes, which Python slices and compares faster than short arrays."""
+
+    __slots__ = ("data", "tokens")
+
+    def __init__(self, tokens: Tokens) -> None:
+        self.data = tokens.astype(np.int32, copy=False).tobytes()
+        self.tokens: Tokens = np.frombuffer(self.data, dtype=np.int32)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def bytes_at(self, start: int, stop: int) -> bytes:
+        return self.data[start * TOKEN_BYTES : stop * TOKEN_BYTES]
+
+
+class TokenChunk(TokenRun):
+    """A chunk as one tokenizer sees it."""
+
+    __slots__ = ("id",)
+
+    def __init__(self, chunk_id: str, tokens: Tokens) -> None:
+        super().__init__(tokens)
+        self.id = chunk_id

@@ -1,0 +1,247 @@
+"""The published chunks, and who may use them."""
+
+import os
+import re
+import sqlite3
+import threading
+import time
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any, Self
+
+from dedup import database
+from dedup.errors import ShortChunkWarning, VocabularyError, require_unicode
+from dedup.identity import PUBLIC, chunk_id, group_scope, require_name, require_scope, tenant_scope
+from dedup.tokens import MIN_RUN
+
+MAX_CHUNK_CHARACTERS = 4_000_000
+# The vocabulary knows no tokenizer. Most cut text at least this finely.
+_LIKELY_TOKEN = re.compile(r"[A-Za-z]{1,10}|\S|\n")
+_COLUMNS = "id, text, name, scope, opening, template, published_at"
+
+ChunkKey = tuple[str, bool]  # The ID, and whether it is an opening: together they decide how a chunk is built.
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A published text. `template` names the chat template that rendered an opening, where that is known."""
+
+    id: str
+    text: str
+    name: str | None
+    scope: str
+    opening: bool
+    template: str | None
+    published_at: float
+
+
+@dataclass(frozen=True)
+class Listing:
+    """One consistent state of a vocabulary, without its text."""
+
+    revision: int
+    chunks: Mapping[str, frozenset[ChunkKey]]  # by scope
+    groups: Mapping[str, list[str]]
+
+
+class Vocabulary:
+    """Published text in one SQLite file, or in memory without a path.
+
+    Every change is atomic, and is seen by planners and engines in this and other processes at their next request.
+    Safe to share between threads.
+    """
+
+    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+        self._path = None if path is None else Path(path)
+        self._connection = database.connect(self._path)
+        self._lock = threading.RLock()
+        self._before_change: int | None = None  # The revision that an open transaction started from.
+
+    def publish(
+        self,
+        text: str,
+        name: str | None = None,
+        *,
+        scope: str = PUBLIC,
+        opening: bool = False,
+        template: str | None = None,
+        replace: bool = False,
+    ) -> str:
+        """Let everyone in `scope` share `text`, and return its ID. Publishing it again only updates its details.
+
+        `scope` is "public", "group:NAME" or "tenant:NAME". An `opening` is the very start of a rendered prompt.
+        `replace` removes the scope's other chunks of this name in the same change.
+        """
+        require_scope(scope)
+        _require_text(text)
+        for what, label in (("a chunk's name", name), ("a chunk's template", template)):
+            if label is not None:
+                require_name(what, label)
+        if replace and name is None:
+            raise VocabularyError("replacing needs the name of the chunk to replace")
+        identifier = chunk_id(scope, text)
+        if is_too_short(text):
+            message = f"{name or identifier[:12]} is probably too short to match: a match needs {MIN_RUN} tokens"
+            warnings.warn(message, ShortChunkWarning, stacklevel=2)
+        with self.transaction():
+            if replace:
+                self._run("DELETE FROM chunks WHERE scope = ? AND name = ? AND id != ?", scope, name, identifier)
+            self._run(
+                f"""INSERT INTO chunks ({_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET
+                name = coalesce(excluded.name, name), opening = excluded.opening, template = excluded.template""",
+                *(identifier, text, name, scope, bool(opening), template, time.time()),
+            )
+        return identifier
+
+    def publish_many(
+        self,
+        texts: Mapping[str, str] | Iterable[str],
+        *,
+        scope: str = PUBLIC,
+        opening: bool = False,
+        replace: bool = False,
+    ) -> list[str]:
+        """Publish texts, or a mapping from name to text: all of them or none."""
+        if isinstance(texts, str):
+            raise VocabularyError("publish_many takes several texts; use publish for one")
+        named = list(texts.items()) if isinstance(texts, Mapping) else [(None, text) for text in texts]
+        with self.transaction():
+            return [self.publish(text, name, scope=scope, opening=opening, replace=replace) for name, text in named]
+
+    def remove(self, chunk_id: str) -> None:
+        """Withdraw a chunk. It stops matching at once."""
+        with self.transaction():
+            self.get(chunk_id)
+            self._run("DELETE FROM chunks WHERE id = ?", chunk_id)
+
+    def get(self, chunk_id: str) -> Chunk:
+        rows = self._run(f"SELECT {_COLUMNS} FROM chunks WHERE id = ?", chunk_id)
+        if not rows:
+            raise VocabularyError(f"no chunk has the ID {chunk_id!r}")
+        return _chunk(rows[0])
+
+    def chunks(self, *, scope: str | None = None, tenant: str | None = None) -> list[Chunk]:
+        """The chunks, oldest first: all, those of one scope, or those that a tenant may use."""
+        if scope is not None:
+            require_scope(scope)
+        rows = self._run(f"SELECT {_COLUMNS} FROM chunks WHERE scope = coalesce(?, scope) ORDER BY rowid", scope)
+        chunks = [_chunk(row) for row in rows]
+        if tenant is None:
+            return chunks
+        usable = scopes_of(tenant, self.groups())
+        return [chunk for chunk in chunks if chunk.scope in usable]
+
+    def add_member(self, group: str, tenant: str) -> None:
+        """Let a tenant use the chunks of the scope "group:GROUP"."""
+        require_name("a group", group)
+        require_name("a tenant", tenant)
+        with self.transaction():
+            self._run("INSERT OR IGNORE INTO members VALUES (?, ?)", group, tenant)
+
+    def remove_member(self, group: str, tenant: str) -> None:
+        with self.transaction():
+            if tenant not in self.groups().get(group, ()):
+                raise VocabularyError(f"{tenant!r} is not a member of the group {group!r}")
+            self._run("DELETE FROM members WHERE group_name = ? AND tenant = ?", group, tenant)
+
+    def groups(self) -> dict[str, list[str]]:
+        """Each group's members."""
+        groups: dict[str, list[str]] = {}
+        for group, tenant in self._run("SELECT group_name, tenant FROM members ORDER BY group_name, tenant"):
+            groups.setdefault(group, []).append(tenant)
+        return groups
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Make the changes inside one: others see all of them or none, and an exception undoes them."""
+        with self._lock:
+            nested = self._connection.in_transaction
+            self._run("SAVEPOINT change" if nested else "BEGIN IMMEDIATE")
+            committed = False
+            try:
+                if not nested:
+                    self._before_change = self._read_revision()
+                yield
+                self._run("UPDATE revision SET value = random()")
+                self._run("RELEASE change" if nested else "COMMIT")
+                committed = True
+            finally:
+                if not nested:
+                    self._before_change = None
+                # SQLite has already rolled back by itself after some errors, such as a full disk.
+                if not committed and self._connection.in_transaction:
+                    for statement in ("ROLLBACK TO change", "RELEASE change") if nested else ("ROLLBACK",):
+                        self._run(statement)
+
+    def close(self) -> None:
+        with self._lock:
+            self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __len__(self) -> int:
+        return int(self._run("SELECT count(*) FROM chunks")[0][0])
+
+    def _listing(self, known: Listing | None) -> Listing:
+        """For the catalog: the current listing, or `known` itself while that is current, without waiting."""
+        if known is not None and known.revision == self._before_change:
+            return known
+        with self._lock:
+            if known is not None and known.revision == self._read_revision():
+                return known
+            self._run("SAVEPOINT listing")
+            try:
+                by_scope: dict[str, set[ChunkKey]] = {}
+                for scope, identifier, opening in self._run("SELECT scope, id, opening FROM chunks"):
+                    by_scope.setdefault(scope, set()).add((identifier, bool(opening)))
+                chunks = {scope: frozenset(keys) for scope, keys in by_scope.items()}
+                return Listing(self._read_revision(), chunks, self.groups())
+            finally:
+                self._run("RELEASE listing")
+
+    def _texts(self, chunk_ids: Iterable[str]) -> dict[str, str]:
+        """For the catalog: the text of those chunks that still exist."""
+        return {id_: text for id_ in chunk_ids for (text,) in self._run("SELECT text FROM chunks WHERE id = ?", id_)}
+
+    def _read_revision(self) -> int:
+        return int(self._run("SELECT value FROM revision")[0][0])
+
+    def _run(self, statement: str, *values: object) -> list[Any]:
+        with self._lock:
+            try:
+                return self._connection.execute(statement, values).fetchall()
+            except sqlite3.Error as error:
+                raise VocabularyError(f"the vocabulary {self._path or 'in memory'} failed: {error}") from error
+
+
+def scopes_of(tenant: str, groups: Mapping[str, list[str]]) -> list[str]:
+    """The scopes that a tenant may use, widest first."""
+    shared = [group_scope(group) for group, members in groups.items() if tenant in members]
+    return [PUBLIC, *shared, tenant_scope(tenant)]
+
+
+def is_too_short(text: str) -> bool:
+    return len(list(islice(_LIKELY_TOKEN.finditer(text), MIN_RUN))) < MIN_RUN
+
+
+def _require_text(text: object) -> None:
+    if not isinstance(text, str):
+        raise VocabularyError(f"a chunk's text must be a string, not {type(text).__name__}")
+    if not text:
+        raise VocabularyError("a chunk's text is empty")
+    if len(text) > MAX_CHUNK_CHARACTERS:
+        raise VocabularyError(f"the text has {len(text):,} characters, past the limit of {MAX_CHUNK_CHARACTERS:,}")
+    require_unicode(text, "the text", VocabularyError)
+
+
+def _chunk(row: Any) -> Chunk:
+    identifier, text, name, scope, opening, template, published_at = row
+    return Chunk(identifier, text, name, scope, bool(opening), template, published_at)
