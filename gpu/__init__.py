@@ -1,0 +1,7 @@
+"""The device side: from a prompt or a cord to logits, over one pool of KV that all tenants share."""
+
+from gpu.engine import Engine
+from gpu.errors import EngineError, UnsupportedModelError
+from gpu.results import Prefill, Reply, Request, Stats, Usage
+
+__all__ = ["Engine", "EngineError", "Prefill", "Reply", "Request", "Stats", "UnsupportedModelError", "Usage"]

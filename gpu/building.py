@@ -1,0 +1,70 @@
+"""Builds published chunks, each as a sequence of its own that holds published text alone."""
+
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from dedup.published import PublishedChunk
+from dedup.tokens import Tokens, common_prefix
+from gpu.scheduler import Work
+from gpu.store.block_store import BlockStore, Lease
+from gpu.store.pool import Slots
+
+
+@dataclass(eq=False)
+class Build:
+    """The start of a chunk's built form that a job needs, and the slots that the job has for it so far."""
+
+    scope: str
+    tokens: Tokens
+    slots: Slots
+    computed: int = 0  # How many of them the job had to compute itself.
+
+    @property
+    def missing(self) -> int:
+        return len(self.tokens) - len(self.slots)
+
+
+class Builder:
+    def __init__(self, store: BlockStore) -> None:
+        self.built_tokens = 0
+        self._store = store
+        self._under_way: list[Build] = []
+
+    def find(self, lengths: Mapping[PublishedChunk, int]) -> dict[PublishedChunk, Build]:
+        """What is resident of each chunk. The caller must lease it before anything else can evict it."""
+        builds = {}
+        for chunk, length in lengths.items():
+            tokens = chunk.built_tokens(length)
+            builds[chunk] = Build(chunk.scope, tokens, self._store.published(chunk.scope).lookup(tokens))
+        return builds
+
+    def complete(self, build: Build, lease: Lease, may_keep: Callable[[], bool]) -> Generator[Work | None, None, None]:
+        """Fill `build.slots`. If another job is building the same tokens, wait for its copy rather than make one."""
+        tree = self._store.published(build.scope)
+        while build.missing:
+            resident = tree.lookup(build.tokens)[len(build.slots) :]
+            lease.adopt(resident)
+            build.slots = np.concatenate([build.slots, resident])
+            if any(self._overlap(build, other) for other in self._under_way):
+                yield None
+            elif build.missing:
+                yield from self._compute(build, lease)
+        if may_keep():
+            tree.insert(build.tokens, build.slots)
+
+    def _compute(self, build: Build, lease: Lease) -> Generator[Work, None, None]:
+        positions = np.arange(len(build.slots), len(build.tokens), dtype=np.int32)
+        table = np.concatenate([build.slots, lease.allocate(positions, shared=True)])
+        self._under_way.append(build)
+        try:
+            yield Work(build.tokens, table, positions)
+        finally:
+            self._under_way.remove(build)
+        self.built_tokens += len(positions)
+        build.slots, build.computed = table, len(positions)
+
+    @staticmethod
+    def _overlap(build: Build, other: Build) -> bool:
+        return other.scope == build.scope and common_prefix(build.tokens, other.tokens) > len(build.slots)

@@ -1,0 +1,15 @@
+"""What the engine raises, beside the errors of `dedup`."""
+
+from dedup import DedupError
+
+
+class UnsupportedModelError(DedupError):
+    """A model whose attention state can't be shared soundly."""
+
+
+class EngineError(RuntimeError):
+    """A request that was accepted but did not finish: its pass failed, or it was cancelled."""
+
+
+class StoreError(EngineError):
+    """A rule of the block store was about to be broken. This is a fault in the engine, never in the input."""

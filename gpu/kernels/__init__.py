@@ -1,0 +1,1 @@
+"""Triton kernels. Imported only where they are used, so Triton is needed only there."""

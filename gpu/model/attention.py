@@ -1,0 +1,48 @@
+"""What every implementation of cord attention takes and gives."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Protocol
+
+import torch
+
+from dedup import DedupError
+from gpu.model.batch import Batch
+from gpu.model.rotary import Rotary
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One layer's part of the pool, and how it attends."""
+
+    keys: torch.Tensor  # [slots + 1, kv heads, dim]. The last slot is always zero, and stands in for no key.
+    values: torch.Tensor
+    rotary: Rotary
+    scale: float
+    window: int | None = None
+    soft_cap: float | None = None
+
+
+class CordAttention(Protocol):
+    """Made once for each pass, and called for each layer after the pass's keys and values are in their slots."""
+
+    def __call__(self, queries: torch.Tensor, layer: Layer) -> torch.Tensor:
+        """Causal attention from and to [tokens, heads, dim]. A token's bits don't depend on the rest of the pass."""
+
+
+def choose_attention(name: str | None, device: torch.device) -> Callable[[Batch], CordAttention]:
+    if name is None:
+        name = "triton" if device.type == "cuda" and find_spec("triton") else "torch"
+    if name == "torch":
+        from gpu.model.torch_attention import TorchAttention
+
+        return TorchAttention
+    if name != "triton":
+        raise DedupError(f"attention must be 'triton' or 'torch', not {name!r}")
+    if not find_spec("triton"):
+        raise DedupError("attention='triton' needs the triton package")
+    from gpu.kernels.attention import TritonAttention, require_runnable
+
+    require_runnable(device)
+    return TritonAttention

@@ -1,0 +1,126 @@
+"""The tables that describe one packed pass, written into buffers that are allocated once."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from dedup.tokens import Tokens
+from gpu.errors import StoreError
+from gpu.store.pool import ABSENT, Positions, SlotPool, Slots
+
+TILE_ROWS = 64  # (token, query head) pairs that one program of the kernel takes.
+
+
+@dataclass(frozen=True)
+class Sequence:
+    """One request's part of a pass."""
+
+    rows: slice  # Of the packed tokens.
+    positions: Positions  # Of those tokens: ascending, with gaps where KV is reused.
+    table: Slots  # The slot of each position up to the last of them, or ABSENT.
+    shifts: Positions  # For each position, how far its key was stored before it.
+    tiles: range
+    mass: torch.Tensor | None  # For a probe: [positions], to which each layer adds the attention paid to each.
+
+
+class _Table:
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
+        self._host = torch.zeros(shape, dtype=dtype)
+        self._device = self._host.to(device)  # On the CPU, the same memory.
+        self._array = self._host.numpy()
+        self.length = 0
+
+    @property
+    def room(self) -> int:
+        return len(self._array) - self.length
+
+    @property
+    def filled(self) -> torch.Tensor:
+        return self._device[: self.length]
+
+    def extend(self, rows: np.ndarray) -> None:
+        self._array[self.length : self.length + len(rows)] = rows
+        self.length += len(rows)
+
+    def upload(self) -> None:
+        if self._device is not self._host:
+            self.filled.copy_(self._host[: self.length])
+
+
+class Batch:
+    """Filled anew for each pass. Its device tensors never move, which is what a CUDA graph needs.
+
+    A span is (start, stop, shift): a longest run of present positions whose keys were all stored `shift` positions
+    earlier. A tile is (first row, row count, where its slot table starts, first span, end of spans).
+    """
+
+    def __init__(self, pool: SlotPool, max_tokens: int, max_positions: int, group: int, device: torch.device) -> None:
+        self.device = device
+        self.tile_tokens = max(TILE_ROWS // group, 1)
+        self.sequences: list[Sequence] = []
+        self.writes_shifted = False
+        self._pool = pool
+        self.tokens, self.positions, self.write_slots, self.write_shifts, self.logit_rows = (
+            _Table((max_tokens,), torch.int64, device) for _ in range(5)
+        )
+        self.slots = _Table((max_positions,), torch.int32, device)
+        self.spans = _Table((max_positions, 3), torch.int32, device)
+        self.tiles = _Table((max_tokens, 5), torch.int32, device)
+        self._tables = [table for table in vars(self).values() if isinstance(table, _Table)]
+
+    def clear(self) -> None:
+        self.sequences, self.writes_shifted = [], False
+        for table in self._tables:
+            table.length = 0
+
+    def add(self, tokens: Tokens, table: Slots, positions: Positions, *, logits: bool, probe: bool) -> Sequence | None:
+        """Add some positions of a request, or return None if there is no room. Only a probe's table may have holes."""
+        table = table[: positions[-1] + 1]
+        if len(positions) > self.tokens.room or len(table) > self.slots.room:
+            return None
+        present = table != ABSENT
+        self._pool.require_writable(table[positions])
+        readable = np.where(present, self._pool.written[table], probe)
+        readable[positions] = True
+        if not readable.all():
+            raise StoreError("a pass would read a position that was never written")
+        shifts = np.where(present, np.arange(len(table), dtype=np.int32) - self._pool.frame[table], 0)
+        spans = _spans(shifts, present)
+
+        first_row, first_tile = self.tokens.length, self.tiles.length
+        starts = np.arange(0, len(positions), self.tile_tokens)
+        tiles = np.empty((len(starts), 5), dtype=np.int32)
+        tiles[:, 0], tiles[:, 1] = first_row + starts, np.minimum(self.tile_tokens, len(positions) - starts)
+        tiles[:, 2:] = self.slots.length, self.spans.length, self.spans.length + len(spans)
+        self.tiles.extend(tiles)
+        self.spans.extend(spans)
+        self.slots.extend(table)
+        self.tokens.extend(tokens[positions])
+        self.positions.extend(positions)
+        self.write_slots.extend(table[positions])
+        self.write_shifts.extend(shifts[positions])
+        self.writes_shifted |= bool(shifts[positions].any())
+        if logits:
+            self.logit_rows.extend(np.array([self.tokens.length - 1]))
+
+        mass = torch.zeros(len(table), device=self.device) if probe else None
+        rows, tile_range = slice(first_row, self.tokens.length), range(first_tile, self.tiles.length)
+        self.sequences.append(Sequence(rows, positions, table, shifts, tile_range, mass))
+        return self.sequences[-1]
+
+    def upload(self) -> None:
+        for table in self._tables:
+            table.upload()
+
+    def mark_written(self) -> None:
+        """Only after the whole pass: a slot that some layer has not reached must stay invisible."""
+        for sequence in self.sequences:
+            self._pool.written[sequence.table[sequence.positions]] = True
+
+
+def _spans(shifts: Positions, present: np.ndarray) -> np.ndarray:
+    edges = np.flatnonzero((shifts[1:] != shifts[:-1]) | (present[1:] != present[:-1])) + 1
+    starts, stops = np.concatenate([[0], edges]), np.concatenate([edges, [len(shifts)]])
+    spans: np.ndarray = np.stack([starts, stops, shifts[starts]], axis=1)[present[starts]]
+    return spans

@@ -1,0 +1,90 @@
+"""What the engine hands back."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+
+from gpu.errors import EngineError
+
+
+@dataclass(frozen=True)
+class Usage:
+    """One request's prompt tokens. Building published chunks is in no tenant's usage."""
+
+    prompt_tokens: int
+    cached_tokens: int  # Not computed for this request.
+    moved_tokens: int  # The part of `cached_tokens` that is approximate.
+    computed_tokens: int  # Put through the model for this request; twice if a probe ran them too.
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    tokens: list[int]  # With the end-of-text token, if the model gave one.
+    logprobs: list[float]  # Of each token under the model itself, before temperature or any cut.
+    usage: Usage
+    finish_reason: Literal["stop", "length"]
+    first_token_seconds: float = field(compare=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Prefill:
+    """A prompt's attention state, copied out for a loop of your own.
+
+    `cache` covers every token but the last, as `model.generate(state.input_ids, past_key_values=state.cache)` expects.
+    """
+
+    cache: Any  # A `transformers.DynamicCache`.
+    input_ids: torch.Tensor  # [1, prompt tokens]
+    logits: torch.Tensor  # [vocabulary], for the token after the prompt.
+    usage: Usage
+
+
+@dataclass(frozen=True)
+class Stats:
+    """The operator's view. Always, free + cached + in use = capacity."""
+
+    capacity_tokens: int
+    free_tokens: int
+    cached_tokens: int
+    in_use_tokens: int
+    peak_tokens: int  # The most that were ever cached or in use together.
+    built_tokens: int  # Put through the model to build published chunks, since the start.
+    bytes_per_token: int
+
+    @property
+    def kv_bytes(self) -> int:
+        """The part of the pool that holds something."""
+        return (self.cached_tokens + self.in_use_tokens) * self.bytes_per_token
+
+
+class Request:
+    """A submitted request. `tokens` and `logprobs` grow as the engine steps."""
+
+    def __init__(self) -> None:
+        self.tokens: list[int] = []
+        self.logprobs: list[float] = []
+        self._arrived = time.perf_counter()
+        self._outcome: Any = None
+        self._done = False
+
+    @property
+    def done(self) -> bool:
+        return self._done
+
+    def result(self) -> Reply:
+        """The reply. Raises `EngineError` if the request failed, was cancelled or is not done."""
+        reply: Reply = self._value()
+        return reply
+
+    def _value(self) -> Any:
+        if not self._done:
+            raise EngineError("the request is not done: call step() until it is")
+        if isinstance(self._outcome, EngineError):
+            raise self._outcome
+        return self._outcome
+
+    def _finish(self, outcome: object) -> None:
+        self._outcome, self._done = outcome, True

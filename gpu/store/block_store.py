@@ -1,0 +1,152 @@
+"""The trees of every scope over one pool, and the leases through which requests use them."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from dedup.tokens import Tokens
+from gpu.errors import StoreError
+from gpu.store.eviction import evict
+from gpu.store.history import ResidentHistory
+from gpu.store.pool import Positions, SlotMask, SlotPool, Slots, no_slots
+from gpu.store.tree import Block, Tree
+
+
+@dataclass(frozen=True)
+class TenantCache:
+    """Blended paths live apart, so that approximate KV never answers an exact request."""
+
+    exact: Tree
+    blended: Tree
+    history: ResidentHistory
+
+
+class BlockStore:
+    """Not safe between threads: the engine calls it under one lock."""
+
+    def __init__(self, capacity: int) -> None:
+        self.pool = SlotPool(capacity)
+        self.leases: set[Lease] = set()
+        self._recency: OrderedDict[Block, Tree] = OrderedDict()
+        self._published: dict[str, Tree] = {}
+        self._tenants: dict[str, TenantCache] = {}
+
+    def published(self, scope: str) -> Tree:
+        if scope not in self._published:
+            self._published[scope] = Tree(self.pool, self._recency, None)
+        return self._published[scope]
+
+    def private(self, tenant: str) -> TenantCache:
+        if tenant not in self._tenants:
+            exact, blended = (Tree(self.pool, self._recency, tenant) for _ in range(2))
+            # Twice the pool, since runs that have lost their slots count until they are next matched.
+            history = ResidentHistory(tenant, self.pool, 2 * self.pool.capacity)
+            self._tenants[tenant] = TenantCache(exact, blended, history)
+        return self._tenants[tenant]
+
+    def lease(self, tenant: str | None, resident: Slots, fresh: int) -> "Lease | None":
+        """Hold `resident` and promise `fresh` more slots, or return None if running requests leave too few."""
+        newly_held = len(np.unique(resident[self.pool.holds[resident] == 0]))
+        promised = sum(lease.promised for lease in self.leases)
+        if self.pool.in_use + promised + newly_held + fresh > self.pool.capacity:
+            return None
+        return Lease(self, tenant, resident, fresh)
+
+    def make_room(self, count: int, tenant: str | None) -> None:
+        """Against one-off traffic: a tenant with over half the pool pays first, and published blocks may keep half."""
+        if count <= self.pool.free:
+            return
+        half, own = self.pool.capacity // 2, self._tenants.get(tenant or "")
+        first: list[Callable[[Tree], bool]] = []
+        if own and own.exact.size + own.blended.size + count > half:
+            first.append(lambda tree: tree.tenant == tenant)
+        if sum(tree.size for tree in self._published.values()) <= half:
+            first.append(lambda tree: tree.tenant is not None)
+        evict(self.pool, self._recency, count, first)
+
+    def withdraw(self, scope: str, still_published: Callable[[Tokens], int]) -> None:
+        """Shorten each of a scope's paths to its part that is still published, and cut the paths that used the rest."""
+        if tree := self._published.get(scope):
+            doomed = self._mask(tree.slots())
+            for tokens, slots in tree.paths():
+                doomed[slots[: still_published(tokens)]] = False
+            for affected in (tree, *self._private_trees()):
+                affected.cut(doomed)
+
+    def revoke(self, tenant: str, scope: str) -> None:
+        """Cut a tenant's paths where they use a scope that it has left."""
+        if scope in self._published and (own := self._tenants.get(tenant)):
+            doomed = self._mask(self._published[scope].slots())
+            own.exact.cut(doomed)
+            own.blended.cut(doomed)
+
+    def forget(self, tenant: str) -> None:
+        for lease in self.leases:
+            lease.may_keep &= lease.tenant != tenant
+        if own := self._tenants.pop(tenant, None):
+            everything = np.ones(self.pool.capacity, dtype=np.bool_)
+            own.exact.cut(everything)
+            own.blended.cut(everything)
+
+    def validate(self) -> None:
+        """Raise unless every reference count is explained by a tree or a lease, and every promise can be kept."""
+        self.pool.validate()
+        trees = [*self._published.values(), *self._private_trees()]
+        kept = np.concatenate([no_slots(), *(tree.slots() for tree in trees)])
+        held = np.concatenate([no_slots(), *(slots for lease in self.leases for slots in lease.held)])
+        for what, slots, counts in (("kept", kept, self.pool.keeps), ("held", held, self.pool.holds)):
+            if not np.array_equal(np.bincount(slots, minlength=self.pool.capacity), counts):
+                raise StoreError(f"the counts of {what} slots are wrong")
+        if sum(tree.size for tree in trees) != len(kept):
+            raise StoreError("the sizes of the trees are wrong")
+        if {block for tree in trees for block in tree.blocks()} != set(self._recency):
+            raise StoreError("the eviction order and the trees hold different blocks")
+        if self.pool.in_use + sum(lease.promised for lease in self.leases) > self.pool.capacity:
+            raise StoreError("more slots are promised than exist")
+
+    def _private_trees(self) -> Iterator[Tree]:
+        for own in self._tenants.values():
+            yield from (own.exact, own.blended)
+
+    def _mask(self, slots: Slots) -> SlotMask:
+        mask = np.zeros(self.pool.capacity, dtype=np.bool_)
+        mask[slots] = True
+        return mask
+
+
+class Lease:
+    """All that one request holds and may still take. What it was promised never runs out, so none is preempted."""
+
+    def __init__(self, store: BlockStore, tenant: str | None, resident: Slots, promised: int) -> None:
+        store.pool.hold(resident)
+        store.leases.add(self)
+        self.tenant = tenant
+        self.may_keep = True  # Until something that it may hold is withdrawn or forgotten.
+        self.promised = promised
+        self.held = [resident]
+        self._store = store
+
+    def allocate(self, frames: Positions, shared: bool = False) -> Slots:
+        self._spend(len(frames))
+        self._store.make_room(len(frames), self.tenant)
+        slots = self._store.pool.allocate(frames, shared)
+        self.held.append(slots)
+        return slots
+
+    def adopt(self, slots: Slots) -> None:
+        """Hold slots that another request has built meanwhile, in place of as many promised ones."""
+        self._spend(len(slots))
+        self._store.pool.hold(slots)
+        self.held.append(slots)
+
+    def release(self) -> None:
+        if self in self._store.leases:
+            self._store.leases.remove(self)
+            self._store.pool.release(np.concatenate(self.held))
+
+    def _spend(self, count: int) -> None:
+        if count > self.promised:
+            raise StoreError("a request would take more slots than it was admitted with")
+        self.promised -= count

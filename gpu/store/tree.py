@@ -1,0 +1,133 @@
+"""A radix tree from token sequences to slots. It is keyed by the tokens themselves, so nothing can collide."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+
+import numpy as np
+
+from dedup.tokens import Tokens, common_prefix
+from gpu.store.pool import SlotMask, SlotPool, Slots, no_slots
+
+
+class Block:
+    """A run of written slots with their tokens. It is split and trimmed, but its slots are never written."""
+
+    __slots__ = ("children", "parent", "slots", "tokens")
+
+    def __init__(self, tokens: Tokens, slots: Slots, parent: "Block | None") -> None:
+        self.tokens = tokens.copy()  # A view would keep its whole base array alive.
+        self.slots = slots.copy()
+        self.parent = parent
+        self.children: dict[int, Block] = {}
+
+
+class Tree:
+    """Keeps each slot once for each place where it stands.
+
+    `recency` lists the blocks of all trees, least recently used first, and a block always before its parent.
+    """
+
+    def __init__(self, pool: SlotPool, recency: "OrderedDict[Block, Tree]", tenant: str | None) -> None:
+        self.tenant = tenant  # None for a tree of published chunks.
+        self.size = 0
+        self._pool = pool
+        self._recency = recency
+        self._root = Block(no_slots(), no_slots(), None)
+
+    def lookup(self, tokens: Tokens) -> Slots:
+        """The slots of the longest stored prefix of `tokens`. Changes nothing."""
+        return np.concatenate([no_slots(), *(block.slots[:length] for block, length in self._walk(tokens))])
+
+    def insert(self, tokens: Tokens, slots: Slots) -> None:
+        """Store a path and mark it used. Where a prefix is stored already, its slots stay."""
+        block, depth = self._descend(tokens)
+        if depth < len(tokens):
+            self._pool.keep(slots[depth:])
+            leaf = Block(tokens[depth:], slots[depth:], block)
+            block.children[int(tokens[depth])] = leaf
+            block = leaf
+            self.size += len(leaf.slots)
+        self._refresh(block)
+
+    def trim(self, leaf: Block, length: int) -> None:
+        """Shorten a leaf to `length` slots; at 0 it goes."""
+        self._pool.drop(leaf.slots[length:])
+        self.size -= len(leaf.slots) - length
+        if length:
+            leaf.tokens, leaf.slots = leaf.tokens[:length].copy(), leaf.slots[:length].copy()
+        elif leaf.parent:
+            del leaf.parent.children[int(leaf.tokens[0])]
+            del self._recency[leaf]
+
+    def cut(self, doomed: SlotMask) -> None:
+        """End every path just before its first slot that `doomed` marks."""
+        pending = list(self._root.children.values())
+        while pending:
+            block = pending.pop()
+            marked = doomed[block.slots]
+            if marked.any():
+                for descendant in reversed(list(_below(block))):
+                    self.trim(descendant, 0)
+                self.trim(block, int(marked.argmax()))
+            else:
+                pending += block.children.values()
+
+    def blocks(self) -> Iterator[Block]:
+        return _below(self._root)
+
+    def slots(self) -> Slots:
+        return np.concatenate([no_slots(), *(block.slots for block in self.blocks())])
+
+    def paths(self) -> Iterator[tuple[Tokens, Slots]]:
+        """From the root to each leaf."""
+        for leaf in self.blocks():
+            if not leaf.children:
+                path = list(_ancestry(leaf))[::-1]
+                yield np.concatenate([b.tokens for b in path]), np.concatenate([b.slots for b in path])
+
+    def _walk(self, tokens: Tokens) -> Iterator[tuple[Block, int]]:
+        block, depth = self._root, 0
+        while depth < len(tokens) and (child := block.children.get(int(tokens[depth]))):
+            length = common_prefix(child.tokens, tokens[depth:])
+            whole = length == len(child.tokens)
+            yield child, length
+            if not whole:
+                return
+            block, depth = child, depth + length
+
+    def _descend(self, tokens: Tokens) -> tuple[Block, int]:
+        """The block at whose end `tokens` leave the tree, split there if need be, and its depth."""
+        last, depth = self._root, 0
+        for block, length in self._walk(tokens):
+            last, depth = block if length == len(block.tokens) else _split(block, length), depth + length
+        return last, depth
+
+    def _refresh(self, block: Block) -> None:
+        for ancestor in _ancestry(block):
+            self._recency[ancestor] = self
+            self._recency.move_to_end(ancestor)
+
+
+def _split(block: Block, length: int) -> Block:
+    """Give the first `length` slots to a new parent. The rest keeps its identity, and so its age."""
+    upper = Block(block.tokens[:length], block.slots[:length], block.parent)
+    if block.parent:
+        block.parent.children[int(block.tokens[0])] = upper
+    block.tokens, block.slots, block.parent = block.tokens[length:].copy(), block.slots[length:].copy(), upper
+    upper.children[int(block.tokens[0])] = block
+    return upper
+
+
+def _below(block: Block) -> Iterator[Block]:
+    """All descendants, each before its children."""
+    pending = list(block.children.values())
+    while pending:
+        descendant = pending.pop()
+        yield descendant
+        pending += descendant.children.values()
+
+
+def _ancestry(block: Block) -> Iterator[Block]:
+    while block.parent:
+        yield block
+        block = block.parent

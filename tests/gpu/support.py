@@ -1,0 +1,71 @@
+"""Tiny random models, and engines whose free slots hold NaN."""
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from gpu import Engine
+from tests.support import ID_COUNT, numerals
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+TINY = {
+    "vocab_size": ID_COUNT,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 2048,
+    "initializer_range": 0.15,  # Wide enough for attention to be uneven, so that a wrong key shows.
+    "pad_token_id": None,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+
+
+def tiny_model(model_type="llama", **changes):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(model_type, **{**TINY, **changes})
+    return AutoModelForCausalLM.from_config(config, attn_implementation="eager").to(DEVICE).eval()
+
+
+def engine_of(model, vocabulary=None, **settings):
+    engine = Engine(model, vocabulary, **{"tokenizer": numerals(), "kv_tokens": 2048, **settings})
+    poison_free_slots(engine)
+    return engine
+
+
+def poison_free_slots(engine):
+    pool, runner = engine._shop.store.pool, engine._shop.runner
+    free = torch.from_numpy(np.flatnonzero((pool.holds == 0) & (pool.keeps == 0)))
+    runner.keys[:, free] = runner.values[:, free] = torch.nan
+
+
+def check_idle(engine):
+    engine._shop.store.validate()
+    stats = engine.stats()
+    assert stats.in_use_tokens == 0
+    assert stats.free_tokens + stats.cached_tokens == stats.capacity_tokens
+
+
+@torch.no_grad()
+def stock_logits(model, tokens):
+    return model(torch.tensor([list(tokens)], device=model.device)).logits[0]
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    torch.testing.assert_close(torch.as_tensor(actual).cpu(), torch.as_tensor(expected).cpu(), atol=tolerance, rtol=0)
+
+
+def check_reply(model, prompt, reply):
+    """Every token is the stock model's greedy choice, with its log-probability."""
+    logprobs = stock_logits(model, [*prompt, *reply.tokens])[len(prompt) - 1 : -1].log_softmax(-1)
+    assert_close(reply.logprobs, logprobs[range(len(logprobs)), reply.tokens])
+    assert_close(reply.logprobs, logprobs.max(-1).values, 2e-4)
+
+
+def run_all(engine):
+    while engine.step():
+        engine._shop.store.validate()
+        poison_free_slots(engine)

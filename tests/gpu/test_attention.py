@@ -1,0 +1,169 @@
+"""One table of cases checks the Triton kernel and the torch path against a naive reference."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import pytest
+import torch
+
+from gpu.model.attention import Layer, choose_attention
+from gpu.model.batch import Batch
+from gpu.model.rotary import Rotary
+from gpu.store.pool import ABSENT, SlotPool
+from tests.gpu.support import DEVICE, assert_close
+
+HOLE = None
+
+
+@dataclass
+class Case:
+    """Each sequence is its spans as (length, shift or HOLE), and the positions to compute."""
+
+    sequences: list
+    heads: int = 4
+    kv_heads: int = 2
+    dim: int = 16
+    rotary_dim: int | None = None
+    dtype: torch.dtype = torch.float32
+    probe: bool = False
+    layer: dict = field(default_factory=dict)
+
+
+MOVED = [(10, 0), (70, 7), (5, 0), (90, -40), (33, 0)]
+REPAIRS = [*range(10), 12, 13, 50, 79, *range(80, 85), 85, 130, *range(175, 208)]
+HOLED = [(9, HOLE), (70, 7), (5, HOLE), (90, -40), (2, HOLE), (32, 0)]
+CASES = {
+    "one token": Case([([(1, 0)], [0])]),
+    "prefill": Case([([(150, 0)], range(150))]),
+    "decode": Case([([(129, 0)], [128])]),
+    "moved spans with repairs": Case([(MOVED, REPAIRS)]),
+    "several requests": Case([([(40, 0)], range(40)), (MOVED, [207]), ([(64, 0), (3, 0)], range(60, 67))]),
+    "several tiles and splits": Case([([(500, 0), (500, 100), (100, 0)], [3, 255, 256, 511, 512, 700, 1099])]),
+    "three heads a group": Case([(MOVED, REPAIRS)], heads=9, kv_heads=3),
+    "no grouping": Case([(MOVED, REPAIRS)], heads=2, kv_heads=2),
+    "one key head": Case([(MOVED, REPAIRS)], heads=8, kv_heads=1),
+    "odd head size": Case([(MOVED, REPAIRS)], dim=24),
+    "tiny head size": Case([(MOVED, REPAIRS)], dim=8),
+    "wide head": Case([(MOVED, [80, 207])], dim=256),
+    "partial rotary": Case([(MOVED, REPAIRS)], dim=32, rotary_dim=12),
+    "window": Case([(MOVED, REPAIRS)], layer={"window": 16}),
+    "window past whole splits": Case([([(600, 0), (500, 50)], [5, 300, 620, 1099])], layer={"window": 100}),
+    "soft cap": Case([(MOVED, REPAIRS)], layer={"soft_cap": 1.5}),
+    "soft cap over tiles": Case([([(1100, 0)], [2, 600, 1099])], layer={"soft_cap": 1.5, "window": 550}),
+    "probe": Case([([(20, 0)], range(20)), (HOLED, range(176, 208))], probe=True),
+    "probe past a hole of whole tiles": Case([([(600, HOLE), (70, 9), (32, 0)], range(670, 702))], probe=True),
+    "probe in a window": Case(
+        [([(700, 0), *HOLED], range(876, 908))], probe=True, layer={"window": 60, "soft_cap": 2.0}
+    ),
+    "float16": Case([(MOVED, REPAIRS)], dtype=torch.float16),
+    "bfloat16": Case([(MOVED, REPAIRS)], dtype=torch.bfloat16),
+}
+
+
+@pytest.fixture(params=["torch", "triton"])
+def backend(request, monkeypatch):
+    if request.param == "triton":
+        pytest.importorskip("triton")
+        monkeypatch.setattr("gpu.kernels.attention.SPLIT", 256)
+    return request.param
+
+
+class Scene:
+    """A pool in which slots are scattered, and in which all that a pass must not read is NaN."""
+
+    def __init__(self, case):
+        self.case, self.pool, self.tables = case, SlotPool(2048), []
+        random, _ = np.random.default_rng(0), torch.manual_seed(0)
+        self.pool._free = random.permutation(self.pool._free)
+        keys, values = torch.full((2, 2049, case.kv_heads, case.dim), torch.nan)
+        keys[-1] = values[-1] = 0
+        for spans, _ in case.sequences:
+            parts, start = [], 0
+            for length, shift in spans:
+                frames = np.arange(start, start := start + length) - (shift or 0)
+                parts.append(np.full(length, ABSENT, np.int32) if shift is HOLE else self.pool.allocate(frames))
+            self.tables.append(np.concatenate(parts))
+        self.pool.written[:] = used = self.pool.holds > 0
+        keys[:-1][used], values[:-1][used] = torch.randn(2, int(used.sum()), case.kv_heads, case.dim)
+        rotated = case.rotary_dim or case.dim
+        self.frequencies = 1 / 1000 ** (torch.arange(0, rotated, 2) / rotated)
+        rotary = Rotary(self.frequencies, 2048, torch.device(DEVICE))
+        self.layer = Layer(keys.to(DEVICE, case.dtype), values.to(DEVICE, case.dtype), rotary, 0.3, **case.layer)
+        self.queries = [torch.randn(len(table), case.heads, case.dim).to(case.dtype) for table in self.tables]
+
+    def attend(self, backend, parts):
+        """`parts` are (sequence, positions). Returns the output and attention mass of each."""
+        device = torch.device(DEVICE)
+        batch = Batch(self.pool, 2048, 8192, self.case.heads // self.case.kv_heads, device)
+        for number, positions in parts:
+            table = self.tables[number]
+            assert batch.add(table, table, np.array(positions, np.int32), logits=False, probe=self.case.probe)
+        batch.upload()
+        queries = torch.cat([self.queries[number][list(positions)] for number, positions in parts]).to(device)
+        output = choose_attention(backend, device)(batch)(queries, self.layer)
+        return [(output[sequence.rows], sequence.mass) for sequence in batch.sequences]
+
+    def reference(self, number, positions):
+        """One query at a time, in float64, with each key rotated as a complex number."""
+        table, layer, half = self.tables[number], self.layer, len(self.frequencies)
+        group = self.case.heads // self.case.kv_heads
+        keys, values = (pool.cpu()[table].double().repeat_interleave(group, 1) for pool in (layer.keys, layer.values))
+        shifts = torch.from_numpy(np.arange(len(table)) - self.pool.frame[table])
+        turned = torch.complex(keys[..., :half], keys[..., half : 2 * half])
+        turned = turned * torch.exp(1j * shifts[:, None, None] * self.frequencies.double())
+        keys = torch.cat([turned.real, turned.imag, keys[..., 2 * half :]], -1)
+        outputs, mass = [], torch.zeros(positions[-1] + 1, dtype=torch.float64)
+        for position in positions:
+            first = max(position - layer.window + 1, 0) if layer.window else 0
+            seen = [at for at in range(first, position + 1) if table[at] != ABSENT]
+            scores = torch.einsum("hd,khd->hk", self.queries[number][position].double(), keys[seen]) * layer.scale
+            weights = (torch.tanh(scores / layer.soft_cap) * layer.soft_cap if layer.soft_cap else scores).softmax(-1)
+            outputs.append(torch.einsum("hk,khd->hd", weights, values[seen]))
+            mass[seen] += weights.sum(0)
+        return torch.stack(outputs), mass
+
+
+def scene_of(name, backend):
+    if CASES[name].dtype == torch.bfloat16 and backend == "triton" and DEVICE == "cpu":
+        pytest.skip("Triton's interpreter has no working bfloat16 product")
+    return Scene(CASES[name])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_attention_matches_the_naive_reference(backend, name):
+    scene = scene_of(name, backend)
+    parts = [(number, positions) for number, (_, positions) in enumerate(scene.case.sequences)]
+    keys_before = scene.layer.keys.clone()
+    tolerance = {torch.float32: 3e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}[scene.case.dtype]
+    for part, (output, mass) in zip(parts, scene.attend(backend, parts), strict=True):
+        expected, expected_mass = scene.reference(*part)
+        assert_close(output.double(), expected, tolerance)
+        if scene.case.probe:
+            assert_close(mass.double(), expected_mass, tolerance)
+    torch.testing.assert_close(scene.layer.keys, keys_before, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["prefill", "three heads a group", "several tiles and splits", "window past whole splits", "soft cap", "bfloat16"],
+)
+def test_a_tokens_bits_do_not_depend_on_the_rest_of_the_pass(backend, name, monkeypatch):
+    scene = scene_of(name, backend)
+    if backend == "triton" and DEVICE == "cpu":
+        # The interpreter multiplies with BLAS, which rounds a row by its place in the tile. A GPU does not.
+        monkeypatch.setattr(np, "matmul", lambda a, b, dtype: (a[:, :, None].astype(dtype) * b[None]).sum(1))
+    if backend == "torch" and DEVICE == "cuda":
+        pytest.skip("the torch path fixes its order of sums for the CPU's operators only")
+    positions = list(scene.case.sequences[0][1])
+    [(whole, _)] = scene.attend(backend, [(0, positions)])
+    cut = len(positions) // 3
+    (late, _), (early, _) = scene.attend(backend, [(0, positions[cut:]), (0, positions[:cut])])
+    assert torch.equal(torch.cat([early, late]), whole)
+    for row in (0, cut, len(positions) - 1):
+        [(alone, _)] = scene.attend(backend, [(0, [positions[row]])])
+        assert torch.equal(alone[0], whole[row])
+
+
+@pytest.mark.cuda
+def test_the_kernel_is_the_default_on_cuda():
+    assert choose_attention(None, torch.device("cuda")).__name__ == "TritonAttention"
