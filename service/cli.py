@@ -1,0 +1,38 @@
+"""The `dedup` command. A subcommand imports torch only if it runs a model."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import metadata
+
+from dedup import DedupError, ShortChunkWarning
+from service.commands import demo, plan, replay, vocab
+from service.terminal import visible
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="dedup", description="Compute and store the text that tenants share once, and let none learn of another."
+    )
+    parser.add_argument("--version", action="version", version=f"token-dedup {metadata.version('token-dedup')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in (demo, vocab, plan, replay):
+        command.register(commands)
+    options = parser.parse_args(arguments)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", ShortChunkWarning)
+            warnings.showwarning = lambda message, *_, **__: print(f"warning: {visible(str(message))}", file=sys.stderr)
+            options.run(options)
+        sys.stdout.flush()
+    except DedupError as error:
+        print(f"error: {visible(str(error))}", file=sys.stderr)
+        return 1
+    except BrokenPipeError:  # As in `dedup vocab list | head`. Python would complain again while exiting.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,1 @@
+"""One module for each subcommand. `register` adds its arguments, and sets `run`."""

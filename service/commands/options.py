@@ -1,0 +1,60 @@
+"""Arguments that several subcommands take."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from dedup import Vocabulary, VocabularyError
+
+if TYPE_CHECKING:
+    from gpu import Engine
+
+Subcommands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+
+DEFAULT_DB = "dedup.db"
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def add_command(commands: Subcommands, name: str, summary: str) -> argparse.ArgumentParser:
+    return commands.add_parser(name, help=summary, description=summary[0].upper() + summary[1:] + ".")
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
+def add_db(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--db", metavar="FILE", help=f"the vocabulary (default: {DEFAULT_DB})")
+
+
+def open_vocabulary(options: argparse.Namespace, create: bool = False) -> Vocabulary:
+    """Reading never creates a file: a missing default is an empty vocabulary, and a missing --db is a typo."""
+    path = Path(options.db or DEFAULT_DB)
+    if create or path.exists():
+        return Vocabulary(path)
+    if options.db:
+        raise VocabularyError(f"the vocabulary {path} does not exist: `dedup vocab add` creates it")
+    return Vocabulary()
+
+
+def add_engine(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--kv-tokens", type=positive, default=32_768, metavar="N", help="the pool's size (default: %(default)s)"
+    )
+    parser.add_argument("--device", help="such as cpu or cuda:0 (default: CUDA if there is one)")
+    parser.add_argument("--dtype", help="float32, bfloat16 or float16 (default: bfloat16 on CUDA, else float32)")
+
+
+def open_engine(options: argparse.Namespace, vocabulary: Vocabulary, **settings: Any) -> "Engine":
+    from transformers.utils import logging
+
+    from gpu import Engine
+
+    if Path(options.model).is_dir() or not sys.stderr.isatty():  # A download that someone watches keeps its bar.
+        logging.disable_progress_bar()
+    return Engine(
+        options.model, vocabulary, kv_tokens=options.kv_tokens, device=options.device, dtype=options.dtype, **settings
+    )

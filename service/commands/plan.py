@@ -1,0 +1,42 @@
+"""`dedup plan`"""
+
+import argparse
+
+from dedup import Planner
+from service import terminal
+from service.commands.options import Subcommands, add_command, add_db, open_vocabulary
+from service.prompt_file import read_prompt
+
+
+def register(commands: Subcommands) -> None:
+    parser = add_command(commands, "plan", "show which parts of a prompt are shared")
+    parser.add_argument("file", metavar="FILE", help='text, or JSON with "messages" and "tools"; - is standard input')
+    parser.add_argument("--tokenizer", required=True, metavar="MODEL", help="a Hugging Face name or a folder")
+    parser.add_argument("--tenant", default="default", help="whose group and private chunks count too")
+    parser.add_argument("--full", action="store_true", help="don't abridge long shared parts")
+    parser.add_argument("--json", action="store_true", help="print the cord as JSON")
+    add_db(parser)
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> None:
+    prompt, tools = read_prompt(options.file)
+    with open_vocabulary(options) as vocabulary:
+        planner = Planner(vocabulary, options.tokenizer, history_tokens=0)
+        cord = planner.plan(prompt, tenant=options.tenant, tools=tools)
+        names = {s.chunk: vocabulary.get(s.chunk).name or s.chunk[:12] for s in cord.segments if s.chunk}
+        is_empty = len(vocabulary) == 0
+    if options.json:
+        print(cord.to_json())
+        return
+    out = terminal.console()
+    out.print(terminal.coloured_prompt(cord, names, planner.decode, options.full), soft_wrap=True, end="\n\n")
+    rows = [
+        (s.start, s.stop, s.stop - s.start, *((names[s.chunk], s.chunk[:12], s.offset) if s.chunk else ("(literal)",)))
+        for s in cord.segments
+    ]
+    out.print(terminal.table((">start", ">stop", ">tokens", "chunk", "ID", ">offset"), rows))
+    shared = sum(s.stop - s.start for s in cord.segments if s.chunk)
+    out.print(f"\n{shared:,} of {len(cord.tokens):,} tokens are shared ({shared / len(cord.tokens):.0%}).")
+    if is_empty:
+        out.print("The vocabulary is empty: publish text with `dedup vocab add`.")

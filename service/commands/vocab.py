@@ -1,0 +1,170 @@
+"""`dedup vocab`"""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+
+from dedup import Chunk, DedupError, Planner, Vocabulary, VocabularyError
+from dedup.exchange import export_lines, import_file
+from dedup.files import STDIN, read_text
+from dedup.identity import PUBLIC, require_scope
+from dedup.licences import find_licences
+from dedup.vocabulary import MAX_CHUNK_CHARACTERS
+from service import terminal
+from service.commands.options import Subcommands, add_command, add_db, open_vocabulary
+from service.prompt_file import read_prompt
+
+SHORTEST_ID = 6
+_ID_HELP = "an ID, the start of one, or a name"
+
+
+def register(commands: Subcommands) -> None:
+    vocab = add_command(commands, "vocab", "publish, list and remove shared text")
+    add_db(vocab)
+    actions = vocab.add_subparsers(required=True, metavar="ACTION")
+
+    def action(name: str, summary: str, run: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
+        parser = add_command(actions, name, summary)
+        parser.add_argument("--db", metavar="FILE", default=argparse.SUPPRESS, help="the vocabulary")
+        parser.set_defaults(run=run)
+        return parser
+
+    parser = action("add", "publish files, all or none, and print their IDs", add)
+    parser.add_argument("files", nargs="*", metavar="FILE", help="text; - is standard input")
+    parser.add_argument("--licences", "--licenses", action="store_true", help="publish this machine's licence texts")
+    parser.add_argument("--name", help="for one file (default: the file's name)")
+    parser.add_argument("--scope", default=PUBLIC, help="public (the default), group:NAME or tenant:NAME")
+    parser.add_argument("--replace", action="store_true", help="remove the scope's other chunks of the same name")
+    parser.add_argument("--opening", action="store_true", help="the text is the very start of prompts")
+    parser.add_argument(
+        "--tokenizer",
+        metavar="MODEL",
+        help='with --opening: render JSON files of "messages" and "tools" for this model',
+    )
+
+    parser = action("list", "list the chunks", list_chunks)
+    parser.add_argument("--scope", help="only those of this scope")
+    parser.add_argument("--tenant", help="only those that this tenant may use")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+    action("show", "print a chunk's text", show).add_argument("id", metavar="ID", help=_ID_HELP)
+    action("remove", "remove chunks, all or none", remove).add_argument("ids", nargs="+", metavar="ID", help=_ID_HELP)
+    action("export", "print the chunks and groups as JSON Lines", export)
+    action("import", "publish what `export` printed, all or none", import_).add_argument("file", metavar="FILE")
+
+    parser = action("group", "list the groups, or change one's members", group)
+    parser.add_argument("change", nargs="?", default="list", choices=("list", "add", "remove"))
+    parser.add_argument("group", nargs="?", metavar="GROUP")
+    parser.add_argument("tenants", nargs="*", metavar="TENANT")
+
+
+def add(options: argparse.Namespace) -> None:
+    if not options.files and not options.licences:
+        raise DedupError("name the files to publish, or give --licences")
+    if options.name and (len(options.files) != 1 or options.licences):
+        raise DedupError("--name is for exactly one file")
+    if options.tokenizer and (not options.opening or options.licences):
+        raise DedupError("--tokenizer goes with --opening and files of messages")
+    require_scope(options.scope)
+    names = [options.name or (None if file == STDIN else Path(file).name) for file in options.files]
+    if options.replace and len(set(names)) < len(names):
+        raise DedupError("two of the files have the same name, so one would replace the other")
+    published = (_add_openings if options.tokenizer else _add_texts)(options, names)
+    for chunk_id, name in published:
+        print(f"{chunk_id}  {name or ''}".rstrip())
+
+
+def _add_texts(options: argparse.Namespace, names: list[str | None]) -> list[tuple[str, str | None]]:
+    texts = [(name, read_text(file, MAX_CHUNK_CHARACTERS)) for name, file in zip(names, options.files, strict=True)]
+    for file, (_, text) in zip(options.files, texts, strict=True):
+        if not text:
+            raise DedupError(f"{file} is empty")
+    if options.licences:
+        texts += find_licences().items()
+    details = {"scope": options.scope, "opening": options.opening, "replace": options.replace}
+    with open_vocabulary(options, create=True) as vocabulary, vocabulary.transaction():
+        return [(vocabulary.publish(text, name, **details), name) for name, text in texts]
+
+
+def _add_openings(options: argparse.Namespace, names: list[str | None]) -> list[tuple[str, str | None]]:
+    requests = [read_prompt(file) for file in options.files]
+    published = []
+    with open_vocabulary(options, create=True) as vocabulary:
+        planner = Planner(vocabulary, options.tokenizer)
+        with vocabulary.transaction():
+            for name, (prompt, tools) in zip(names, requests, strict=True):
+                messages = [{"role": "system", "content": prompt}] if isinstance(prompt, str) else prompt
+                details = {"tools": tools, "scope": options.scope, "replace": options.replace}
+                published.append((planner.publish_opening(messages, name, **details), name))
+    return published
+
+
+def list_chunks(options: argparse.Namespace) -> None:
+    with open_vocabulary(options) as vocabulary:
+        chunks = vocabulary.chunks(scope=options.scope, tenant=options.tenant)
+    if options.json:
+        details = [asdict(chunk) for chunk in chunks]
+        for fields in details:
+            fields["characters"] = len(fields.pop("text"))
+        print(json.dumps(details, indent=1))
+    elif chunks:
+        rows = [(c.id[:12], c.scope, "opening" if c.opening else "text", len(c.text), c.name or "") for c in chunks]
+        terminal.console().print(terminal.table(("ID", "scope", "kind", ">characters", "name"), rows))
+    else:
+        print("No chunks. `dedup vocab add` publishes some.", file=sys.stderr)
+
+
+def show(options: argparse.Namespace) -> None:
+    with open_vocabulary(options) as vocabulary:
+        text = _find(vocabulary, options.id).text
+    if sys.stdout.isatty():
+        print(terminal.visible(text))
+    else:
+        sys.stdout.buffer.write(text.encode())
+
+
+def remove(options: argparse.Namespace) -> None:
+    with open_vocabulary(options) as vocabulary, vocabulary.transaction():
+        chunks = dict.fromkeys(_find(vocabulary, wanted) for wanted in options.ids)
+        for chunk in chunks:
+            vocabulary.remove(chunk.id)
+    for chunk in chunks:
+        print(f"removed {chunk.id[:12]}  {chunk.name or ''}".rstrip())
+
+
+def export(options: argparse.Namespace) -> None:
+    with open_vocabulary(options) as vocabulary:
+        for line in export_lines(vocabulary):
+            print(line)
+
+
+def import_(options: argparse.Namespace) -> None:
+    with open_vocabulary(options, create=True) as vocabulary:
+        print(f"published {len(import_file(vocabulary, options.file)):,} chunks")
+
+
+def group(options: argparse.Namespace) -> None:
+    if options.change != "list" and not options.tenants:
+        raise DedupError(f"usage: dedup vocab group {options.change} GROUP TENANT...")
+    with open_vocabulary(options, create=options.change == "add") as vocabulary:
+        if options.change != "list":
+            change = vocabulary.add_member if options.change == "add" else vocabulary.remove_member
+            with vocabulary.transaction():
+                for tenant in options.tenants:
+                    change(options.group, tenant)
+        for name, tenants in vocabulary.groups().items():
+            if options.group in (None, name):
+                print(f"{name}: {', '.join(tenants)}")
+
+
+def _find(vocabulary: Vocabulary, wanted: str) -> Chunk:
+    by_prefix = len(wanted) >= SHORTEST_ID
+    found = [c for c in vocabulary.chunks() if c.name == wanted or (by_prefix and c.id.startswith(wanted))]
+    if not found:
+        raise VocabularyError(f"no chunk has the name {wanted!r} or an ID that starts so")
+    if len(found) > 1:
+        raise VocabularyError(f"{wanted!r} fits several chunks: {', '.join(chunk.id[:12] for chunk in found)}")
+    return found[0]

@@ -1,0 +1,47 @@
+import json
+import re
+from pathlib import Path
+
+import corpora
+from dedup import Cord, Vocabulary
+from tests.support import ids, shared_parts, text
+
+POLICY = corpora.system_prompt("shop-support")
+
+
+def test_shared_parts_are_coloured_and_named(dedup, smol, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    Vocabulary("dedup.db").publish(POLICY, "shop policy")
+    Path("prompt.txt").write_text(f"Before.\n{POLICY}After.")
+    shown = dedup("plan", "prompt.txt", "--tokenizer", smol)
+    assert re.search(r"^Before.\n\x1b\[[\d;]+m\[shop policy: \d+ tokens>\x1b\[0m\x1b\[32mYou are the support", shown)
+    assert re.search(r"\d+ of \d+ tokens are shared \(9\d%\)", shown)
+
+
+def test_the_full_prompt_is_shown_as_text_with_whole_characters(dedup, smol):
+    shared = "犬も歩けば棒に当たる。" * 12
+    Vocabulary("dedup.db").publish("猫" + shared + "猫", "[bold]dogs")
+    Path("prompt.txt").write_text(f"[red]\x1b[2J:smile: 狐{shared}狐", encoding="utf-8")
+    shown = dedup("plan", "prompt.txt", "--tokenizer", smol, "--full").splitlines()[0]
+    assert re.sub(r"\[\[bold\]dogs: \d+ tokens>|<\]", "|", shown).count("|") == 2
+    assert re.sub(r"\[\[bold\]dogs: \d+ tokens>|<\]", "", shown) == f"[red]\\x1b[2J:smile: 狐{shared}狐"
+
+
+def test_a_request_in_json_gives_a_cord_in_json_for_its_tenant(dedup, tiny_folder):
+    chunk = Vocabulary("dedup.db").publish(text(ids(1, 80)), scope="tenant:acme")
+    Path("request.json").write_text(json.dumps({"messages": [{"role": "user", "content": text(ids(1, 80))}]}))
+    command = ("plan", "request.json", "--tokenizer", tiny_folder, "--json")
+    assert shared_parts(Cord.from_json(dedup(*command, "--tenant", "acme"))) == [(2, 82, chunk, 0)]
+    assert shared_parts(Cord.from_json(dedup(*command))) == []
+
+
+def test_bad_files_are_named(dedup, tiny_folder):
+    for name, content, cause in (
+        ("a.txt", "", "empty"),
+        ("b.json", '{"messages": [', "not valid JSON"),
+        ("c.json", "[999]", "out of range"),
+    ):
+        Path(name).write_text(content)
+        assert cause in dedup("plan", name, "--tokenizer", tiny_folder, fails=True)

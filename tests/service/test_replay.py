@@ -1,0 +1,51 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from dedup import Vocabulary
+from tests.support import ids, text
+
+DOCUMENT = ids(1, 200)
+FIRST = [*ids(2, 10), *DOCUMENT, *ids(3, 40)]
+BYTES_PER_TOKEN = 2 * 2 * 2 * 16 * 4
+
+
+@pytest.fixture
+def replay(dedup, tiny_folder):
+    Vocabulary("dedup.db").publish(text(DOCUMENT))
+    rows = [
+        {"timestamp": 3, "tenant": "a", "prompt": text(FIRST + ids(4, 20))},
+        {"timestamp": 1, "tenant": "a", "prompt": text(FIRST)},
+        {"timestamp": 2, "tenant": "b", "messages": [{"role": "system", "content": text(DOCUMENT)}]},
+        {"timestamp": 4, "tenant": "b", "prompt": text([7] * 3000)},
+    ]
+    Path("log.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return lambda *options, **how: dedup(
+        "replay", "log.jsonl", "--model", tiny_folder, "--dtype", "float32", *options, **how
+    )
+
+
+@pytest.mark.parametrize(
+    ("reuse", "computed", "built", "kv_tokens"),
+    [("off", 725, 0, 270), ("exact", 250 + 3 + 20, 202, 475), ("blend", 112 + 3 + 20, 202, 305)],
+)
+def test_the_report_counts_work_and_memory(replay, reuse, computed, built, kv_tokens):
+    report = json.loads(replay("--reuse", reuse, "--json"))
+    assert (report["requests"], report["tenants"], report["prompt_tokens"]) == (3, 2, 725)
+    assert (report["computed_tokens"], report["built_tokens"]) == (computed, built)
+    assert report["kv_bytes"] == kv_tokens * BYTES_PER_TOKEN
+    assert 0 < report["first_token_seconds"]["p50"] < report["first_token_seconds"]["total"]
+    [skipped] = report["skipped"]
+    assert "past the limit of 2,048" in skipped["reason"]
+
+
+def test_the_summary_has_progress_and_names_what_was_skipped(dedup, replay):
+    assert ["computed", "273"] in [line.split()[:2] for line in replay().splitlines()]
+    assert "4/4" in dedup.errors
+    assert "line 4: the prompt has" in dedup.errors
+
+
+def test_a_log_with_nothing_to_replay_is_an_error(replay):
+    Path("log.jsonl").write_text("\n")
+    assert "no request" in replay(fails=True)

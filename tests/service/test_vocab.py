@@ -1,0 +1,78 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from dedup import Vocabulary
+from tests.support import ids, text
+
+POLICY, TERMS = "Be kind to customers.\n" * 30, "Copy this freely.\n" * 30
+
+
+@pytest.fixture(autouse=True)
+def files(dedup):
+    Path("policy.txt").write_text(POLICY)
+    Path("terms.txt").write_text(TERMS)
+
+
+def listed(dedup, *options):
+    return [(chunk["name"], chunk["scope"]) for chunk in json.loads(dedup("vocab", "list", "--json", *options))]
+
+
+def test_add_list_show_and_remove(dedup):
+    policy, terms = (line.split()[0] for line in dedup("vocab", "add", "policy.txt", "terms.txt").splitlines())
+    assert Vocabulary("dedup.db").get(terms).text == TERMS
+    assert dedup("vocab", "list").splitlines()[1].split() == [policy[:12], "public", "text", "660", "policy.txt"]
+    assert dedup("vocab", "show", policy[:8]) == dedup("vocab", "show", "policy.txt") == POLICY
+    assert "no chunk has the name 'nothing'" in dedup("vocab", "remove", terms, "nothing", fails=True)
+    dedup("vocab", "remove", policy)
+    assert listed(dedup) == [("terms.txt", "public")]
+
+
+def test_a_file_saved_on_windows_is_the_same_chunk(dedup):
+    Path("saved.txt").write_bytes(POLICY.replace("\n", "\r\n").encode("utf-16"))
+    assert dedup("vocab", "add", "saved.txt").split()[0] == dedup("vocab", "add", "policy.txt").split()[0]
+
+
+def test_replace_scopes_and_groups_survive_export_and_import(dedup):
+    dedup("vocab", "add", "policy.txt", "--name", "rules", "--scope", "group:legal")
+    dedup("vocab", "add", "terms.txt", "--name", "rules", "--scope", "group:legal", "--replace")
+    assert dedup("vocab", "group", "add", "legal", "acme", "globex") == "legal: acme, globex\n"
+    dedup("vocab", "group", "remove", "legal", "globex")
+    Path("backup.jsonl").write_text(dedup("vocab", "export"))
+    dedup("vocab", "--db", "new.db", "import", "backup.jsonl")
+    assert listed(dedup, "--db", "new.db", "--tenant", "acme") == [("rules", "group:legal")]
+    assert listed(dedup, "--db", "new.db", "--tenant", "globex") == []
+    assert dedup("vocab", "show", "rules", "--db", "new.db") == TERMS
+
+
+def test_one_missing_file_publishes_nothing(dedup):
+    assert "can't read missing.txt" in dedup("vocab", "add", "policy.txt", "missing.txt", fails=True)
+    assert listed(dedup) == []
+    assert not Path("dedup.db").exists()
+
+
+def test_a_short_text_warns(dedup):
+    Path("short.txt").write_text("Hello.")
+    dedup("vocab", "add", "short.txt")
+    assert dedup.errors.startswith("warning: short.txt is probably too short to match")
+
+
+def test_a_wrong_db_is_named_and_untouched(dedup):
+    assert "policy.txt is not a usable vocabulary" in dedup(
+        "vocab", "add", "terms.txt", "--db", "policy.txt", fails=True
+    )
+    assert Path("policy.txt").read_text() == POLICY
+    assert "typo.db does not exist" in dedup("vocab", "list", "--db", "typo.db", fails=True)
+
+
+def test_licences_are_published_from_the_machine(dedup):
+    dedup("vocab", "add", "--licences")
+    assert any("Apache License" in chunk.text for chunk in Vocabulary("dedup.db").chunks())
+    assert dedup.errors == ""
+
+
+def test_an_opening_is_rendered_for_a_model(dedup, tiny_folder):
+    Path("agent.json").write_text(json.dumps({"messages": [{"role": "system", "content": text(ids(1, 80))}]}))
+    dedup("vocab", "add", "agent.json", "--opening", "--tokenizer", tiny_folder)
+    assert dedup("vocab", "show", "agent.json") == text([1, 2, *ids(1, 80), 4, 1, 3]) + " "
