@@ -53,6 +53,14 @@ class TokenRun:
     def bytes_at(self, start: int, stop: int) -> bytes:
         return self.data[start * TOKEN_BYTES : stop * TOKEN_BYTES]
 
+    def agreement(self, start: int, stop: int, other: "TokenRun", offset: int) -> int:
+        """How many of the tokens `start:stop` agree with the other run's from `offset` on."""
+        count = min(stop - start, len(other) - offset)
+        rest = memoryview(other.data)[offset * TOKEN_BYTES : (offset + count) * TOKEN_BYTES]
+        if self.data.startswith(rest, start * TOKEN_BYTES):  # The usual case, at the price of one memcmp.
+            return count
+        return common_prefix(self.tokens[start:stop], other.tokens[offset:])
+
 
 class TokenChunk(TokenRun):
     """A chunk as one tokenizer sees it."""

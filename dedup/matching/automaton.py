@@ -7,11 +7,12 @@ import ahocorasick
 import numpy as np
 
 from dedup.matching.anchors import ANCHOR, AnchorTable, ChunkT, anchor_offsets
+from dedup.matching.sieve import Sieve
 from dedup.tokens import TokenRun, Tokens
 
 # pyahocorasick searches a node's children one by one, so each token is hashed to a symbol of a few bits.
 SYMBOL_BITS = 4
-_FIRST_BLOCK, _LARGEST_BLOCK = 256, 8192
+_LONGEST_STRETCH = 256  # The caller stops at its first match, so no more is gathered ahead of it.
 
 
 def symbols(tokens: Tokens) -> str | bytes:
@@ -26,9 +27,12 @@ class Automaton(Generic[ChunkT]):
     """Safe to search from many threads. It can't grow: build another."""
 
     def __init__(self, chunks: Iterable[ChunkT]) -> None:
+        chunks = list(chunks)
         self.table: AnchorTable[ChunkT] = AnchorTable()
+        self.sieve = Sieve(sum(map(len, chunks)))
         for chunk in chunks:
             text = symbols(chunk.tokens)
+            self.sieve.add(chunk.tokens)
             for offset in anchor_offsets(chunk):
                 self.table.add(text[offset : offset + ANCHOR], chunk, offset)
         self._automaton = ahocorasick.Automaton()
@@ -38,13 +42,17 @@ class Automaton(Generic[ChunkT]):
 
     @property
     def size_in_bytes(self) -> int:
-        return int(self._automaton.get_stats()["total_size"])
+        return int(self._automaton.get_stats()["total_size"]) + self.sieve.words.nbytes
 
-    def hits(self, prompt: TokenRun, start: int, stop: int) -> Iterator[tuple[int, list[tuple[ChunkT, int]]]]:
-        # In growing blocks: the caller stops at the first match, and `iter` copies all that it is given.
-        block = _FIRST_BLOCK
-        while self.table.places and stop - start >= ANCHOR:
-            end = min(start + block, stop)
-            for last, places in self._automaton.iter(symbols(prompt.tokens[start:end])):
-                yield start + last - (ANCHOR - 1), places
-            start, block = end - (ANCHOR - 1), min(block * 4, _LARGEST_BLOCK)
+    def view(self, prompt: TokenRun) -> str | bytes:
+        return symbols(prompt.tokens)
+
+    def hits(self, view: str | bytes, suspects: Iterator[int]) -> Iterator[tuple[int, list[tuple[ChunkT, int]]]]:
+        """Runs the automaton over each stretch of overlapping suspects."""
+        upcoming = next(suspects, None) if self.table.places else None
+        while (first := upcoming) is not None:
+            end = first + ANCHOR
+            while (upcoming := next(suspects, None)) is not None and upcoming < min(end, first + _LONGEST_STRETCH):
+                end = upcoming + ANCHOR
+            for last, places in self._automaton.iter(view[first:end]):
+                yield first + last - (ANCHOR - 1), places

@@ -4,30 +4,23 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Generic
 
-import numpy as np
-import numpy.typing as npt
-
 from dedup.matching import anchors
-from dedup.matching.anchors import ANCHOR, STRIDE, AnchorTable, ChunkT, anchor_offsets
-from dedup.tokens import MIN_RUN, TokenRun, Tokens
+from dedup.matching.anchors import ANCHOR, AnchorTable, ChunkT, anchor_offsets
+from dedup.matching.sieve import Sieve
+from dedup.tokens import MIN_RUN, TokenRun
 
-_SIEVE_BITS = 17
-_FIRST_BLOCK, _LARGEST_BLOCK = 256, 8192
+_SMALLEST_SIEVE = 32_768
 
 
 class History(Generic[ChunkT]):
-    """At most `capacity` tokens of chunks; the least recently used go first. Not safe between threads.
-
-    Anchors are keyed by xxhash. Hashing every position from Python is slow, so a vectorised sieve first rules most out.
-    """
+    """At most `capacity` tokens of chunks, with anchors keyed by xxhash. The least recently used go first."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.size = 0
         self.table: AnchorTable[ChunkT] = AnchorTable()
         self._chunks: OrderedDict[str, ChunkT] = OrderedDict()
-        self._sieve = np.zeros(1 << _SIEVE_BITS, dtype=np.bool_)
-        self._removed_tokens = 0
+        self._renew_sieve()
 
     def __iter__(self) -> Iterator[ChunkT]:
         return iter(self._chunks.values())
@@ -42,7 +35,11 @@ class History(Generic[ChunkT]):
             self.remove(next(iter(self)))
         self._chunks[chunk.id] = chunk
         self.size += len(chunk)
-        self._mark(chunk)
+        self._sieve_room -= len(chunk)
+        if self._sieve_room < 0:
+            self._renew_sieve()
+        else:
+            self.sieve.add(chunk.tokens)
         for offset in anchor_offsets(chunk):
             self.table.add(_key(chunk, offset), chunk, offset)
 
@@ -54,34 +51,22 @@ class History(Generic[ChunkT]):
         self.size -= len(chunk)
         for offset in anchor_offsets(chunk):
             self.table.remove(_key(chunk, offset), chunk, offset)
-        self._removed_tokens += len(chunk)
-        if self._removed_tokens > self.size:  # A stale mark only costs time, so they are cleared in bulk.
-            self._removed_tokens = 0
-            self._sieve[:] = False
-            for kept in self:
-                self._mark(kept)
 
-    def hits(self, prompt: TokenRun, start: int, stop: int) -> Iterator[tuple[int, list[tuple[ChunkT, int]]]]:
-        block = _FIRST_BLOCK
-        while self._chunks and stop - start >= ANCHOR:
-            end = min(start + block, stop)
-            for position in self._sieve.take(_sieve_cells(prompt.tokens[start:end])).nonzero()[0].tolist():
-                if places := self.table.places.get(_key(prompt, start + position)):
-                    yield start + position, places
-            start, block = end - (ANCHOR - 1), min(block * 8, _LARGEST_BLOCK)
+    def view(self, prompt: TokenRun) -> TokenRun:
+        return prompt
 
-    def _mark(self, chunk: ChunkT) -> None:
-        self._sieve[_sieve_cells(chunk.tokens)[::STRIDE]] = True
+    def hits(self, view: TokenRun, suspects: Iterator[int]) -> Iterator[tuple[int, list[tuple[ChunkT, int]]]]:
+        for position in suspects:
+            if places := self.table.places.get(_key(view, position)):
+                yield position, places
+
+    def _renew_sieve(self) -> None:
+        """A sieve can't forget or grow, so it is made anew once it has taken twice what the history held then."""
+        self._sieve_room = max(self.size, _SMALLEST_SIEVE)
+        self.sieve = Sieve(self.size + self._sieve_room)
+        for chunk in self:
+            self.sieve.add(chunk.tokens)
 
 
 def _key(run: TokenRun, position: int) -> int:
     return anchors.fast_hash(run.bytes_at(position, position + ANCHOR))
-
-
-def _sieve_cells(tokens: Tokens) -> npt.NDArray[np.uint32]:
-    """For each anchor-sized window, a cheap hash of four of its tokens."""
-    ids = tokens.view(np.uint32)
-    pairs = ids[:-5] * np.uint32(0x9E3779B1) + ids[5:]
-    cells: npt.NDArray[np.uint32] = (pairs[:-10] * np.uint32(0x85EBCA6B) + pairs[10:]) * np.uint32(0xC2B2AE35)
-    cells >>= 32 - _SIEVE_BITS
-    return cells

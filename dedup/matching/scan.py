@@ -1,11 +1,13 @@
 """Turns anchor hits into matches, by comparing tokens."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
-from typing import Generic, NamedTuple, Protocol
+from typing import Any, Generic, NamedTuple, Protocol
 
 from dedup.matching.anchors import ANCHOR, MAX_CANDIDATES, STRIDE, AnchorTable, ChunkT
-from dedup.tokens import MIN_RUN, TokenRun, common_prefix, common_suffix
+from dedup.matching.sieve import Sieve
+from dedup.tokens import MIN_RUN, TokenRun, common_suffix
 
 _REACH = STRIDE // 2  # A run of MIN_RUN tokens reaches at least this far past its anchor, on one side or the other.
 
@@ -21,9 +23,13 @@ class Match(NamedTuple, Generic[ChunkT]):
 
 class AnchorIndex(Protocol[ChunkT]):
     table: AnchorTable[ChunkT]
+    sieve: Sieve
 
-    def hits(self, prompt: TokenRun, start: int, stop: int) -> Iterator[tuple[int, list[tuple[ChunkT, int]]]]:
-        """Each position in `start:stop` where an anchor may stand whole, ascending, with the anchor's places."""
+    def view(self, prompt: TokenRun) -> Any:
+        """The prompt in the form that `hits` reads."""
+
+    def hits(self, view: Any, suspects: Iterator[int]) -> Iterator[tuple[int, list[tuple[ChunkT, int]]]]:
+        """Those of the ascending `suspects` at which an anchor probably starts, each with the anchor's places."""
 
 
 class Scanner(Generic[ChunkT]):
@@ -35,6 +41,8 @@ class Scanner(Generic[ChunkT]):
         self._index = index
         self._prompt = prompt
         self._usable = usable
+        self._suspects = index.sieve.suspects(prompt.tokens) if index.table.places else []
+        self._view = index.view(prompt) if self._suspects else None
 
     def matches(self, start: int, stop: int) -> list[Match[ChunkT]]:
         """Disjoint matches in `start:stop`, in order, that leave no MIN_RUN tokens of one chunk unmatched.
@@ -84,7 +92,8 @@ class Scanner(Generic[ChunkT]):
     def _candidates(self, low: int, high: int, floor: int, stop: int) -> Iterator[tuple[int, int, ChunkT, int]]:
         """For anchors in `low:high`: the anchor's position, and a position, chunk and offset that may line up."""
         unseen = floor  # No window is looked up twice, which keeps padding linear.
-        for anchor, places in self._index.hits(self._prompt, low, high):
+        within = range(bisect_left(self._suspects, low), bisect_right(self._suspects, high - ANCHOR))
+        for anchor, places in self._index.hits(self._view, map(self._suspects.__getitem__, within)):
             if len(places) <= MAX_CANDIDATES:
                 for chunk, offset in places:
                     if self._usable(chunk):
@@ -105,8 +114,8 @@ class Scanner(Generic[ChunkT]):
             or prompt.bytes_at(position - _REACH, position) != chunk.bytes_at(offset - _REACH, offset)
         ):
             return None
-        after = common_prefix(prompt.tokens[position:stop], chunk.tokens[offset:])
-        before = common_suffix(prompt.tokens[floor:position], chunk.tokens[:offset])
+        after = prompt.agreement(position, stop, chunk, offset)
+        before = common_suffix(prompt.tokens[floor:position], chunk.tokens[:offset]) if offset else 0
         if before + after < MIN_RUN:
             return None
         return Match(position - before, position + after, chunk, offset - before)

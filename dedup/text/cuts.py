@@ -2,21 +2,18 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-PIECE_CHARACTERS = 1024
+PIECE_CHARACTERS = 512
 LEAD = "a"  # Stands in for the letter before a word gap, so that the piece is not taken for the start of a text.
 
-_WORD_GAP = re.compile(r"(?<=[A-Za-z]) (?=[A-Za-z])")
+_WORD_GAP = re.compile(r" (?<=[A-Za-z] )(?=[A-Za-z])")  # Led by the space, which `re` then skips to.
 _SPANS_A_GAP = re.compile("[A-Za-z][ Ġ▁]")
 _LOOKS_BEYOND = re.compile(r"\(\?<|\$|\\[bBAzZG]|(?<![\[\\])\^")
 _BRACKETS = re.compile(r"\[(?:\\.|[^\]\\])*\]")
 _LOCAL_STEPS = {"NFC", "NFKC", "Prepend", "Replace", "ByteLevel", "Split", "Digits", "Metaspace"}
 
-
-class Piece(NamedTuple):
-    text: str
-    after_word: bool  # Whether it starts at a word gap, and so must be tokenised behind LEAD.
+Piece = tuple[str, bool]  # The text, and whether it starts at a word gap and so must be tokenised behind LEAD.
 
 
 class Cutter:
@@ -35,10 +32,14 @@ class Cutter:
         start = 0
         for stop in (*marks, len(text)):
             after_word = False
-            while self.word_gaps and (gap := _WORD_GAP.search(text, start + piece_characters, stop)):
-                yield Piece(text[start : gap.start()], after_word)
+            while (
+                self.word_gaps
+                and stop - start > piece_characters
+                and (gap := _WORD_GAP.search(text, start + piece_characters, stop))
+            ):
+                yield (text[start : gap.start()], after_word)
                 start, after_word = gap.start(), True
-            yield Piece(text[start:stop], after_word)
+            yield (text[start:stop], after_word)
             start = stop
 
 

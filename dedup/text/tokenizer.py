@@ -16,6 +16,7 @@ from dedup.text.cuts import LEAD, Cutter, Piece, safe_markers, word_gaps_are_saf
 from dedup.tokens import Tokens, as_tokens
 
 _PIECES_PER_BATCH = 128  # Enough to use every core; few enough to stop soon after a limit is passed.
+_PARALLEL_CHARACTERS = 4096  # For fewer, waking the library's threads costs more than they save.
 _PIECE_OVERHEAD = 48  # What remembering a piece costs beyond its text, counted in tokens.
 _PROBE = "The  quick fox's 1234 den,\n\n  was é naïve 犬 dog.\tIt is so \n x y"
 
@@ -28,11 +29,12 @@ class PieceMemo:
         self._pieces: OrderedDict[Piece, Tokens] = OrderedDict()
         self._lock = threading.Lock()
 
-    def recall(self, pieces: Sequence[Piece]) -> dict[Piece, Tokens]:
+    def recall(self, pieces: Sequence[Piece]) -> Sequence[Tokens | None]:
         with self._lock:
-            known = {piece: tokens for piece in pieces if (tokens := self._pieces.get(piece)) is not None}
-            for piece in known:
-                self._pieces.move_to_end(piece)
+            known = list(map(self._pieces.get, pieces))
+            for piece, tokens in zip(pieces, known, strict=True):
+                if tokens is not None:
+                    self._pieces.move_to_end(piece)
             return known
 
     def keep(self, pieces: dict[Piece, Tokens]) -> None:
@@ -66,10 +68,10 @@ class Tokenizer:
         fresh: dict[Piece, Tokens] = {}
         count = 0
         for pieces in _batches(self._cutter.cut(text)):
-            known = memo.recall(pieces) if memo else {}
-            missing = list(dict.fromkeys(piece for piece in pieces if piece not in known))
+            known = memo.recall(pieces) if memo else [None] * len(pieces)
+            missing = [piece for piece, tokens in zip(pieces, known, strict=True) if tokens is None]
             fresh.update(zip(missing, self._encode_pieces(missing), strict=True))
-            batch = [known[piece] if piece in known else fresh[piece] for piece in pieces]
+            batch = [fresh[piece] if tokens is None else tokens for piece, tokens in zip(pieces, known, strict=True)]
             parts += batch
             count += sum(map(len, batch))
             if limit is not None and count > limit:
@@ -80,7 +82,7 @@ class Tokenizer:
 
     def encode_behind(self, header: str, text: str) -> tuple[Tokens, int]:
         """How `header + text` starts: its first tokens, and how many of the text's own tokens they stand for."""
-        head = next(self._cutter.cut(text, piece_characters=1)).text
+        head = next(self._cutter.cut(text, piece_characters=1))[0]
         joined, alone = self._encode_texts([header + head, head])
         return joined, len(alone)
 
@@ -89,13 +91,14 @@ class Tokenizer:
 
     def _encode_pieces(self, pieces: Sequence[Piece]) -> list[Tokens]:
         encoded = self._encode_texts([LEAD + text if after_word else text for text, after_word in pieces])
-        return [tokens[1:] if piece.after_word else tokens for piece, tokens in zip(pieces, encoded, strict=True)]
+        return [tokens[1:] if after_word else tokens for (_, after_word), tokens in zip(pieces, encoded, strict=True)]
 
     def _encode_texts(self, texts: list[str]) -> list[Tokens]:
-        if not texts:
-            return []
+        batches = [texts] if sum(map(len, texts)) > _PARALLEL_CHARACTERS else [[text] for text in texts]
         try:
-            encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+            encodings = [
+                e for batch in batches for e in self._backend.encode_batch_fast(batch, add_special_tokens=False)
+            ]
         except Exception as error:
             if type(error) is not Exception:  # `tokenizers` has no exception class of its own.
                 raise

@@ -106,11 +106,19 @@ def test_64_tokens_match_at_every_alignment_and_63_never(index_of):
 
 
 @each_index
-def test_a_match_is_found_across_the_blocks_of_a_scan(index_of):
+def test_a_match_is_found_among_false_suspects(index_of):
     chunk = ids(1, 64)
     index = index_of(chunks_of([chunk]))
-    for start in [*range(180, 260), *range(1200, 1290), *range(2230, 2300)]:
+    index.sieve.words[:] = 2**64 - 1
+    for start in range(180, 560):
         assert find(index, [0] * start + chunk) == [(start, start + 64, 0, 0)]
+
+
+def test_a_history_finds_all_that_it_holds_after_growing_and_turning_over():
+    history, chunks = History(100_000), chunks_of(ids(seed, 5000) for seed in range(60))
+    for chunk in chunks:
+        history.add(chunk)
+    assert [number for number in range(60) if find(history, ids(number, 5000)[900:964])] == list(range(40, 60))
 
 
 @each_index
@@ -144,9 +152,8 @@ def test_a_hash_collision_is_a_miss(index_of, monkeypatch):
     monkeypatch.setattr(anchors, "fast_hash", lambda _: 7)
     monkeypatch.setattr(automaton, "symbols", lambda tokens: "A" * len(tokens))
     index = index_of(chunks_of([ids(1, 100)]))
-    if isinstance(index, History):
-        index._sieve[:] = True
-    assert next(index.hits(TokenRun(as_tokens(ids(2, 100))), 0, 100))
+    index.sieve.words[:] = 2**64 - 1
+    assert next(index.hits(index.view(TokenRun(as_tokens(ids(2, 100)))), iter([0])))
     assert find(index, ids(2, 100)) == []
     assert find(index, ids(1, 100)) == [(0, 100, 0, 0)]
 
