@@ -1,0 +1,55 @@
+"""What the readers take and give, and their limits."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from dedup.errors import DedupError
+
+MAX_RECORD_CHARACTERS = 1 << 26
+MAX_DEPTH = 200
+TOO_LONG = f"the record is past the limit of {MAX_RECORD_CHARACTERS:,} characters"
+TOO_DEEP = f"the record nests past the limit of {MAX_DEPTH} levels"
+
+Json = dict[str, Any]
+Prompt = str | list[Json] | list[int]
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """A field is a dotted path such as `metadata.team`, and overrides detection."""
+
+    tenant_field: str | None = None
+    time_field: str | None = None
+    prompt_field: str | None = None
+    model_field: str | None = None
+    date_order: Literal["dmy", "mdy"] | None = None
+    strict: bool = False
+
+    def __post_init__(self) -> None:
+        if self.date_order not in (None, "dmy", "mdy"):
+            raise DedupError(f"the date order must be dmy or mdy, not {self.date_order!r}")
+
+
+class Record(NamedTuple):
+    """One record as JSON text, with the line on which it starts (in Parquet, its row)."""
+
+    file: str
+    line: int
+    text: str
+
+
+@dataclass(frozen=True)
+class LoggedRequest:
+    """Messages and tools are in OpenAI's chat form, every `content` a string. The time is in epoch seconds."""
+
+    file: str
+    line: int
+    tenant: str | None
+    timestamp: float | None
+    model: str | None
+    prompt: Prompt
+    tools: list[Json] | None
+
+
+class RecordError(DedupError):
+    """Why one record or request is bad. The readers count it and go on."""
