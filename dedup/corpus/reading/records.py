@@ -6,9 +6,10 @@ from typing import Any, Literal, NamedTuple
 from dedup.errors import DedupError
 
 MAX_RECORD_CHARACTERS = 1 << 26
-MAX_DEPTH = 200
+MAX_DEPTH = 254  # What orjson can write, which makes the check fast.
 TOO_LONG = f"the record is past the limit of {MAX_RECORD_CHARACTERS:,} characters"
 TOO_DEEP = f"the record nests past the limit of {MAX_DEPTH} levels"
+TEXT_FILE_KEY = "dedup:text-file"  # Holds the text in the record made of a text file.
 
 Json = dict[str, Any]
 Prompt = str | list[Json] | list[int]
@@ -53,3 +54,7 @@ class LoggedRequest:
 
 class RecordError(DedupError):
     """Why one record or request is bad. The readers count it and go on."""
+
+
+# What a container gives: a line, and the JSON text that starts there or why it can't be read.
+Piece = tuple[int, str | RecordError]

@@ -1,0 +1,57 @@
+"""Lists a folder, and tells a folder of logs from a tree of text files with one subfolder for each tenant."""
+
+import os
+from pathlib import Path
+
+from dedup.corpus.reading.containers.detection import LOG_SUFFIXES, looks_like_log, suffix
+from dedup.corpus.reading.summary import ReadSummary
+from dedup.errors import DedupError
+from dedup.files import NotTextError, open_bytes
+
+_SAMPLE_FILES = 200
+
+
+def visible_files(folder: Path, summary: ReadSummary) -> list[Path]:
+    """Regular files in a fixed order. A hidden folder is not entered and counts as one ignored entry."""
+    files = []
+    for parent, folders, names in os.walk(folder, onerror=_refuse):
+        # Links to folders are not followed, since they can form a loop.
+        entered = sorted(name for name in folders if not name.startswith(".") and not Path(parent, name).is_symlink())
+        kept = [path for name in sorted(names) if not name.startswith(".") and (path := Path(parent, name)).is_file()]
+        summary.ignored += len(folders) - len(entered) + len(names) - len(kept)
+        folders[:] = entered
+        files += kept
+    return files
+
+
+def is_text_tree(folder: Path, files: list[Path], prompt_field: str | None) -> bool:
+    """Whether the subfolders hold more text files than there are logs. A README at the top has no say."""
+    logs = nested_texts = top_texts = 0
+    for path in files[:: len(files) // _SAMPLE_FILES + 1]:
+        verdict = _holds_requests(path, prompt_field)
+        if verdict:
+            logs += 1
+        elif verdict is not None and suffix(path.name) not in LOG_SUFFIXES:
+            nested_texts += path.parent != folder
+            top_texts += path.parent == folder
+    if logs:
+        return nested_texts > logs
+    # JSON or CSV alone is a log in an unknown shape, for which the bad records name the flag.
+    return nested_texts > 0 or top_texts > len(files[:_SAMPLE_FILES]) / 2
+
+
+def is_log(path: Path, prompt_field: str | None) -> bool:
+    return suffix(path.name) in LOG_SUFFIXES or bool(_holds_requests(path, prompt_field))
+
+
+def _holds_requests(path: Path, prompt_field: str | None) -> bool | None:
+    """None for a binary file."""
+    try:
+        with open_bytes(path, on_damage=lambda _: None) as stream:
+            return looks_like_log(stream.peek(), str(path), prompt_field)
+    except NotTextError:
+        return None
+
+
+def _refuse(error: OSError) -> None:
+    raise DedupError(f"can't read {error.filename}: {error.strerror}") from error

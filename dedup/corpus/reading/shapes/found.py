@@ -1,0 +1,24 @@
+"""What a shape hands on for each request."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from dedup.corpus.reading.fields import Fields
+from dedup.corpus.reading.records import RecordError
+
+
+@dataclass(slots=True)
+class Found:
+    """A request as its log spells it."""
+
+    shape: str
+    field: str  # The name of the prompt's field.
+    prompt: Any
+    scopes: list[Fields]  # Where the tenant, time and model may be, nearest first.
+    system: Any = None
+    tools: Any = None
+    loss: str | None = None  # How the logger cut the prompt.
+
+
+# None stands for something well-formed that is no LLM request.
+Finding = Found | RecordError | None
