@@ -2,6 +2,7 @@ import gzip
 import lzma
 
 import pytest
+import zstandard
 
 from dedup import DedupError
 from dedup.files import read_text
@@ -19,6 +20,8 @@ SAVED = {
     "windows": TEXT.encode("cp1252"),
     "gzip": gzip.compress(TEXT.encode("utf-16")),
     "xz": lzma.compress(TEXT.encode()),
+    "zstd": zstandard.compress(TEXT.encode()),
+    "zstd in two frames": zstandard.compress(TEXT[:7].encode()) + zstandard.compress(TEXT[7:].encode()),
 }
 
 
@@ -34,9 +37,10 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, form):
         (bytes(range(256)), "not a text file"),
         (TEXT.encode() + b"\xff", "not valid utf-8"),
         (SAVED["gzip"][:-9], "cut short"),
+        (SAVED["zstd"][:-3], "cut short"),
         (b"x" * 101, "limit of 100 characters"),
     ],
-    ids=["binary", "damaged", "cut", "long"],
+    ids=["binary", "damaged", "cut", "cut zstd", "long"],
 )
 def test_an_unreadable_file_is_named_with_its_cause(tmp_path, content, cause):
     (tmp_path / "file").write_bytes(content)

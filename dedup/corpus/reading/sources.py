@@ -38,6 +38,8 @@ def read_records(paths: Sequence[str], options: ReadOptions, summary: ReadSummar
         for line, text in file_pieces:
             if isinstance(text, RecordError):
                 summary.reject(file, line, str(text), options)
+            elif len(text) > MAX_RECORD_CHARACTERS + 1:  # A line keeps its ending.
+                summary.reject(file, line, TOO_LONG, options)
             elif not is_valid_text(text):
                 summary.reject(file, line, _INVALID_BYTES, options)
             else:
@@ -77,7 +79,7 @@ def _log_pieces(path: str, options: ReadOptions) -> Iterator[Piece]:
     damage: list[Exception] = []
     last: Piece | None = None
     with open_bytes(path, damage.append) as stream:
-        for piece in pieces(stream, path, options.prompt_field):
+        for piece in pieces(stream, path, options):
             if last:
                 yield last
             last = piece

@@ -6,12 +6,13 @@ from datetime import UTC, datetime
 from types import MappingProxyType
 from typing import Any
 
-from dateutil import parser
+from dateutil import parser  # type: ignore[import-untyped, unused-ignore]
 
 from dedup.corpus.reading.records import RecordError
 
 _UNREADABLE = "the time is neither a date nor a number: name another field with --time-field"
 _MAX_CHARACTERS = 80
+_SPREADSHEET_EPOCH_DAY = 25_569
 _NUMBER = re.compile(r"[+-]?\d+(?:[.,]\d+)?(?:[eE][+-]?\d+)?")
 _GROUPED = re.compile(r"\d{1,3}([,.' \u2019\u00a0\u202f])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
 _AMBIGUOUS_NUMBER = re.compile(r"[1-9]\d{0,2},\d{3}")
@@ -34,6 +35,14 @@ def epoch_seconds(value: Any, date_order: str | None) -> float:
     except (ValueError, ArithmeticError):  # The parsers' messages quote the value, which could be a prompt.
         raise RecordError(_UNREADABLE) from None
     raise RecordError(_UNREADABLE)
+
+
+def from_spreadsheet_day(text: str) -> float | None:
+    """The time that a spreadsheet's day number stands for, if it falls in this century."""
+    if not re.fullmatch(r"\d{5}(?:[.,]\d+)?", text := text.strip()):
+        return None
+    seconds = round((float(text.replace(",", ".")) - _SPREADSHEET_EPOCH_DAY) * 86_400, 3)
+    return seconds if 2000 <= datetime.fromtimestamp(max(seconds, 0), UTC).year < 2100 else None
 
 
 def _from_number(number: float) -> float:

@@ -12,8 +12,9 @@ from dedup.corpus.reading.containers.lines import bounded_lines
 from dedup.corpus.reading.decoding import embedded, encode
 from dedup.corpus.reading.fields import Fields
 from dedup.corpus.reading.names import fold
-from dedup.corpus.reading.records import MAX_RECORD_CHARACTERS, TOO_LONG, Piece, RecordError
+from dedup.corpus.reading.records import MAX_RECORD_CHARACTERS, TOO_LONG, Json, Piece, RecordError
 from dedup.corpus.reading.shapes.spans import is_trace
+from dedup.corpus.reading.times import from_spreadsheet_day
 
 _DELIMITERS = ",\t;|"
 _MAX_TITLE_ROWS = 50
@@ -45,7 +46,23 @@ def find_header(head: str, prompt_field: str | None) -> Header | None:
     return best
 
 
-def delimited_rows(text: IO[str], header: Header) -> Iterator[Piece]:
+def delimited_rows(text: IO[str], header: Header, time_field: str | None) -> Iterator[Piece]:
+    columns = Fields({name: name for name in header.names})
+    time = columns.get(time_field) if time_field else next((name for _, name in columns.named("time")), None)
+    counts_days = None
+    for line, row in _rows(text, header):
+        if isinstance(row, RecordError):
+            yield line, row
+            continue
+        if counts_days is not False and isinstance(cell := row.get(time), str) and cell:
+            # The first time decides, since seconds from the start of a run also reach five digits in the end.
+            seconds = from_spreadsheet_day(cell)
+            counts_days = counts_days or seconds is not None
+            row[time] = seconds or cell
+        yield line, encode(row)
+
+
+def _rows(text: IO[str], header: Header) -> Iterator[tuple[int, dict[Any, Any] | RecordError]]:
     # The module has no other way to take long cells than this process-wide setting.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
     lines = _Lines(text)
@@ -82,16 +99,16 @@ def _repeats(row: list[str], header: Header) -> bool:
     )
 
 
-def _record(row: list[str], names: list[str], ended: bool) -> str | RecordError:
+def _record(row: list[str], names: list[str], ended: bool) -> Json | RecordError:
     if any(cell.strip() for cell in row[len(names) :]):
         return RecordError(f"the row has {len(row)} cells and the header {len(names)}")
     if not ended and any(names[len(row) :]):
         return RecordError("the file ends within a row")
-    record: dict[str, Any] = {}
+    record: Json = {}
     for name, cell in zip(names, row, strict=False):
         if name and not record.get(name):
             record[name] = embedded(cell) if _TOKEN_IDS.fullmatch(cell) else cell
-    return encode(record)
+    return record
 
 
 class _Lines:

@@ -10,7 +10,7 @@ from dedup.corpus.reading.containers.delimited import delimited_rows, find_heade
 from dedup.corpus.reading.containers.documents import ENVELOPE, json_documents
 from dedup.corpus.reading.containers.lines import json_lines
 from dedup.corpus.reading.containers.parquet import MAGIC, parquet_rows
-from dedup.corpus.reading.records import Piece, RecordError
+from dedup.corpus.reading.records import Piece, ReadOptions, RecordError
 from dedup.files import NotTextError, as_marked_text, detect_encoding
 
 _LINES_SUFFIXES = (".jsonl", ".ndjson")
@@ -26,7 +26,7 @@ _LOG_KEY = re.compile(rf'"(?:{_LOG_KEYS})\\?"\s*:', re.IGNORECASE)
 _UNKNOWN = "this is not JSON, Parquet, or a table with a prompt column: name the column with --prompt-field"
 
 
-def pieces(stream: io.BufferedReader, path: str, prompt_field: str | None) -> Iterator[Piece]:
+def pieces(stream: io.BufferedReader, path: str, options: ReadOptions) -> Iterator[Piece]:
     start = stream.peek()
     if start.startswith(MAGIC):
         return parquet_rows(stream, path)
@@ -36,11 +36,11 @@ def pieces(stream: io.BufferedReader, path: str, prompt_field: str | None) -> It
         return iter([(1, RecordError("this is a binary file: save the log as JSON Lines, JSON, CSV or Parquet"))])
     head = _head(start, encoding)
     if not _JSON_START.match(head):
-        header = find_header(head, prompt_field)
+        header = find_header(head, options.prompt_field)
         is_json = suffix(path) in _JSON_SUFFIXES or bool(_RECORD_LINE.search(head))
         # A line of JSON, split at its commas, can pass for a header; a header holds no braces.
         if header and not (is_json and any("{" in name or '":' in name for name in header.names)):
-            return delimited_rows(as_marked_text(stream, encoding), header)
+            return delimited_rows(as_marked_text(stream, encoding), header, options.time_field)
         if head.strip() and not is_json:
             return iter([(1, RecordError(_UNKNOWN))])
     # JSON is Unicode, so a stray byte is damage and no sign of Windows' own encoding.
@@ -65,7 +65,8 @@ def suffix(path: str) -> str:
 
 def _encoding(start: bytes, path: str) -> str:
     # A crash can leave a run of zero bytes in a log, which spoils one line only.
-    return "utf-8" if start.startswith(b'{"') else detect_encoding(start, path)
+    is_text = start.startswith(b'{"') or (suffix(path) in LOG_SUFFIXES and start[:16].decode("latin-1").isprintable())
+    return detect_encoding(start.replace(b"\0", b"") if is_text else start, path)
 
 
 def _head(start: bytes, encoding: str) -> str:

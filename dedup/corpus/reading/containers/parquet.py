@@ -20,8 +20,8 @@ _BATCH_ROWS = 64
 
 def parquet_rows(stream: io.BufferedReader, path: str) -> Iterator[Piece]:
     try:
-        import pyarrow
-        import pyarrow.parquet
+        import pyarrow  # type: ignore[import-untyped, unused-ignore]
+        import pyarrow.parquet  # type: ignore[import-untyped, unused-ignore]
     except ImportError as error:
         raise DedupError(f"{path} is Parquet, which needs pyarrow: pip install 'token-dedup[parquet]'") from error
 

@@ -6,14 +6,15 @@ from typing import Any
 
 from dedup.corpus.reading import losses
 from dedup.corpus.reading.decoding import embedded, objects
-from dedup.corpus.reading.fields import Fields, at_path
+from dedup.corpus.reading.fields import Fields, at_path, is_blank
 from dedup.corpus.reading.messages import chat_messages, is_message
 from dedup.corpus.reading.records import RecordError
 from dedup.corpus.reading.shapes.found import Finding, Found
 
 _NO_PROMPT = "no prompt: name its field with --prompt-field"
 _NOT_GENERATION = re.compile(r"embed|moderation|rerank|transcription|speech|image_generation|images/")
-_TEXT_FIELDS = ("prompt", "input", "prompt_text", "input_text", "inputs", "query", "question", "text")
+_VAGUE_FIELDS = ("query", "question", "text")
+_TEXT_FIELDS = ("prompt", "input", "prompt_text", "input_text", "inputs", *_VAGUE_FIELDS)
 _MAX_WRAPPERS = 3
 
 
@@ -40,9 +41,9 @@ def body_requests(row: Fields, prompt_field: str | None) -> Iterator[Finding]:
         for name, value in body.named("prompt"):
             if (name == "conversation" and not _holds_messages(value)) or (name == "text" and isinstance(value, dict)):
                 continue  # Settings of the Responses API.
-            if name in _TEXT_FIELDS[4:] and body is not bodies[-1]:
-                continue  # A wrapper's own `query` or `text`.
-            if not value or value in ("{}", "[]"):
+            if name in _VAGUE_FIELDS and (is_empty or body is not bodies[-1]):
+                continue  # Beside a prompt, even an empty one, these hold something else.
+            if not value or value in ("{}", "[]") or (name not in _TEXT_FIELDS and is_blank(value)):
                 is_empty = True
                 continue
             for found in _requests(body, name, value, scopes, endpoint):

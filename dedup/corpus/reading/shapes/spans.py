@@ -35,8 +35,8 @@ def is_trace(row: Fields) -> bool:
     if _SIGNS.isdisjoint(keys):
         return False
     # An ordinary log may carry a span's id beside its prompt.
-    if "prompt" in row.usual or "body" in row.usual:
-        return not _ATTRIBUTE_KEYS.isdisjoint(keys)
+    if any(value for _, value in row.named("prompt") + row.named("body")):
+        return not _ATTRIBUTE_KEYS.isdisjoint(keys) or has_messages(_attributes(row.get("attributes")))
     return True
 
 
