@@ -53,7 +53,7 @@ def require_content(prompt: Prompt) -> None:
 
 def may_be_cut(record_text: str) -> bool:
     """A quick test that spares most records the slow one below."""
-    return "litellm_truncated" in record_text or "... (truncated " in record_text
+    return "truncated " in record_text
 
 
 def cut_by_litellm(prompt: Prompt, tools: list[Json] | None) -> bool:

@@ -42,11 +42,24 @@ def chat_messages(items: list[Any], system: Any = None) -> list[Json]:
             raise RecordError("a message is not an object")
         if len(item) == 2 and type(item.get("content")) is str and item.get("role") in _CHAT_ROLES:
             messages.append(item)
+        elif message := _openai_tool_message(item):
+            messages.append(message)
         else:
             _add(messages, item)
     if len(messages) > 1 and system and messages[0] == messages[1]:  # Some tracers record it in both places.
         del messages[0]
     return messages
+
+
+def _openai_tool_message(item: Json) -> Json | None:
+    """A shortcut past `_add` for calls and results that are in form already, which fill agents' logs."""
+    role, content = item.get("role"), item.get("content")
+    if role == "tool" and type(content) is str and type(call_id := item.get("tool_call_id")) is str and call_id:
+        return {"role": role, "content": content, "tool_call_id": call_id}
+    has_text = type(content) is str or (content is None and "parts" not in item and "contents" not in item)
+    if role == "assistant" and has_text and type(calls := item.get("tool_calls")) is list and calls:
+        return {"role": role, "content": content or "", "tool_calls": [_call(call) for call in calls]}
+    return None
 
 
 def _add(messages: list[Json], item: Json) -> None:
@@ -120,6 +133,9 @@ def _calls(message: Fields) -> list[Json]:
 def _call(call: Any) -> Json:
     if not isinstance(call, dict):
         raise RecordError("a tool call is not an object")
+    match call:
+        case {"id": str(call_id), "function": {"name": str(name), "arguments": str(text)}}:
+            return {"id": call_id, "type": "function", "function": {"name": name, "arguments": text}}
     outer = Fields(as_object(call.get("tool_call")) or call)
     inner = Fields(called) if isinstance(called := outer.get("function"), dict) else outer
     arguments = _first(inner, "arguments", "input", "args")

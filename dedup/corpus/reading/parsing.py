@@ -102,8 +102,9 @@ def _prompt(value: Any, system: Any) -> Prompt:
             raise RecordError("a token id is not a whole number of at least 0")
         return value
     messages = chat_messages(value, system)
-    if not all(is_valid_text(message["content"]) for message in messages):
-        raise RecordError(_SURROGATE)
+    for message in messages:
+        if not (message["content"].isascii() or is_valid_text(message["content"])):
+            raise RecordError(_SURROGATE)
     for message in messages:
         if (message["content"] and not message["content"].isspace()) or "tool_calls" in message:
             return messages

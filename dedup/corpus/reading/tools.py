@@ -18,7 +18,7 @@ def chat_tools(tools: Any) -> list[Json] | None:
         return None
     if not isinstance(tools, list):
         raise RecordError("the tools are not a list")
-    return [_tool(embedded(tool)) for tool in tools]
+    return [_tool(tool if type(tool) is dict else embedded(tool)) for tool in tools]
 
 
 def _tool(tool: Any) -> Json:

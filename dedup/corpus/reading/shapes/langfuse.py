@@ -20,7 +20,7 @@ _PREVIEW_END = "...[truncated]"
 
 
 def is_langfuse(row: Fields) -> bool:
-    if row.has("messages") or row.has("prompt"):
+    if "messages" in row.keys or "prompt" in row.keys:
         return False
     return not _TRACE_KEYS.isdisjoint(row.keys) or _is_observation(row) or "observations" in as_object(row.get("trace"))
 
