@@ -44,17 +44,17 @@ class Catalog:
         layers = []
         for scope in scopes:
             if live := listing.chunks.get(scope):
-                index = self._scopes.get(scope) or self._scopes.setdefault(scope, _ScopeIndex(scope, self._tokenise))
+                index = self._scopes.get(scope) or self._scopes.setdefault(
+                    scope, _ScopeIndex(scope, self._vocabulary, self._tokenise)
+                )
                 layers += [LiveLayer(layer, live) for layer in index.layers(live, wait) if layer.chunks]
         return Published(tuple(layers))
 
-    def _tokenise(self, scope: str, keys: set[ChunkKey]) -> list[PublishedChunk]:
-        texts = self._vocabulary._texts(chunk_id for chunk_id, _ in keys)
+    def _tokenise(self, scope: str, texts: dict[ChunkKey, str]) -> list[PublishedChunk]:
         chunks = []
-        for key in keys:
+        for key, text in texts.items():
             try:
-                if key[0] in texts:
-                    chunks.append(PublishedChunk(key, scope, texts[key[0]], self._tokenizer, self._header))
+                chunks.append(PublishedChunk(key, scope, text, self._tokenizer, self._header))
             except PromptError as error:  # No prompt can hold this text either, so it must not fail them all.
                 warnings.warn(f"the chunk {key[0][:12]} will never match: {error}", stacklevel=1)
         return chunks
@@ -66,8 +66,11 @@ class _ScopeIndex:
     Once enough has changed, a background thread builds a new base and swaps it in.
     """
 
-    def __init__(self, scope: str, tokenise: Callable[[str, set[ChunkKey]], list[PublishedChunk]]) -> None:
+    def __init__(
+        self, scope: str, vocabulary: Vocabulary, tokenise: Callable[[str, dict[ChunkKey, str]], list[PublishedChunk]]
+    ) -> None:
         self._scope = scope
+        self._vocabulary = vocabulary
         self._tokenise = tokenise
         self._layers = (Layer(), Layer())
         self._indexed: frozenset[ChunkKey] | None = None
@@ -75,21 +78,24 @@ class _ScopeIndex:
         self._merger: threading.Thread | None = None
 
     def layers(self, live: frozenset[ChunkKey], wait: bool) -> tuple[Layer, Layer]:
-        if self._indexed is not live and self._lock.acquire(blocking=wait or self._indexed is None):
-            try:
-                if self._indexed != live:
-                    self._catch_up(live)
-                self._indexed = live
-                return self._layers
-            finally:
-                self._lock.release()
+        while self._indexed is not live and (wait or self._indexed is None or not self._lock.locked()):
+            # Read before locking: a thread in a transaction may be waiting for this lock.
+            layers = self._layers
+            missing = live.difference(*(layer.chunks for layer in layers))
+            texts = self._vocabulary._texts(missing)
+            with self._lock:
+                if self._layers is layers:
+                    if self._indexed != live:
+                        self._catch_up(live, texts)
+                    self._indexed = live
+                    return self._layers
         return self._layers
 
-    def _catch_up(self, live: frozenset[ChunkKey]) -> None:
+    def _catch_up(self, live: frozenset[ChunkKey], texts: dict[ChunkKey, str]) -> None:
         base, recent = self._layers
         kept = [chunk for key, chunk in base.chunks.items() if key in live]
         added = [chunk for key, chunk in recent.chunks.items() if key in live]
-        added += self._tokenise(self._scope, set(live.difference(base.chunks, recent.chunks)))
+        added += self._tokenise(self._scope, texts)
         if _size(kept) <= SMALL_LAYER_TOKENS:
             self._layers = (Layer(kept + added), Layer())
             return

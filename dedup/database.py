@@ -17,6 +17,8 @@ _SCHEMA = (
     "CREATE INDEX chunks_by_name ON chunks (scope, name)",
     "CREATE INDEX chunks_by_scope ON chunks (scope, id, opening)",
     "CREATE TABLE members (group_name TEXT NOT NULL, tenant TEXT NOT NULL, PRIMARY KEY (group_name, tenant))",
+    # For each of the last imports: a chunk's row as JSON (NULL if it was absent), or a membership that it added.
+    "CREATE TABLE undo (import INTEGER NOT NULL, chunk TEXT, before TEXT)",
     # Random rather than counted, so that a change that was rolled back can't share its number with a later one.
     "CREATE TABLE revision (value INTEGER NOT NULL)",
     "INSERT INTO revision VALUES (random())",

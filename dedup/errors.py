@@ -1,5 +1,7 @@
 """What bad input raises. A message names the cause and never quotes a prompt."""
 
+import numpy as np
+
 
 class DedupError(ValueError):
     """Bad input of any kind. The call that raised it changed nothing."""
@@ -21,8 +23,12 @@ class ShortChunkWarning(UserWarning):
     """A published text is probably too short ever to match."""
 
 
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float | np.integer | np.floating)
+
+
 def require_int(name: str, value: object, minimum: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < minimum:
         raise DedupError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
 
 

@@ -1,16 +1,41 @@
-"""A vocabulary as JSON Lines: one chunk or one group on each line, and a format version on all."""
+"""A vocabulary, or candidates for one, as JSON Lines: one chunk or group on each line, and a format version on all."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from dedup.errors import DedupError
 from dedup.files import open_text
-from dedup.identity import PUBLIC
-from dedup.vocabulary import Vocabulary
+from dedup.identity import PUBLIC, SHORTEST_ID, chunk_id, require_scope
+from dedup.undo import recorded
+from dedup.vocabulary import Vocabulary, require_text
 
 FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Step:
+    """One thing that an import did, or left undone."""
+
+    action: Literal["publish", "remove", "withhold", "keep", "join"]
+    chunk_id: str
+    name: str | None
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Approval:
+    everything: bool = False
+    ids: Collection[str] = ()  # Whole, or their first characters.
+
+    def covers(self, identifier: str) -> bool:
+        return self.everything or identifier.startswith(tuple(self.ids))
+
+
+class _PreviewOnlyError(Exception):
+    """Rolls the import back, so that a preview is exactly what the import would do."""
 
 
 def export_lines(vocabulary: Vocabulary) -> Iterator[str]:
@@ -21,27 +46,77 @@ def export_lines(vocabulary: Vocabulary) -> Iterator[str]:
         yield json.dumps({"version": FORMAT_VERSION, "group": group, "tenants": tenants})
 
 
-def import_file(vocabulary: Vocabulary, path: str | Path) -> list[str]:
-    """Apply every line or none, and return the IDs of the chunks."""
-    published = []
-    with open_text(path) as lines, vocabulary.transaction():
-        for number, line in enumerate(lines, 1):
-            if line.strip():
-                try:
-                    published += _apply(vocabulary, json.loads(line))
-                except (ValueError, RecursionError) as error:
-                    raise DedupError(f"{path}, line {number}: {error}") from error
-    return published
+def import_file(
+    vocabulary: Vocabulary,
+    path: str | Path,
+    approval: Approval | None = None,
+    *,
+    keep_unused: bool = False,
+    preview: bool = False,
+) -> list[Step]:
+    """Apply every line or none, as one change that `undo_import` can take back."""
+    importer = _Importer(vocabulary, approval or Approval(), keep_unused)
+    try:
+        with open_text(path) as lines, vocabulary.transaction(), recorded(vocabulary):
+            for number, line in enumerate(lines, 1):
+                if line.strip():
+                    try:
+                        importer.apply(json.loads(line))
+                    except (ValueError, RecursionError) as error:
+                        raise DedupError(f"{path}, line {number}: {error}") from error
+            importer.finish(path)
+            if preview:
+                raise _PreviewOnlyError
+    except _PreviewOnlyError:
+        pass
+    return importer.steps
 
 
-def _apply(vocabulary: Vocabulary, entry: Any) -> list[str]:
-    if not isinstance(entry, dict) or entry.get("version") != FORMAT_VERSION:
-        raise DedupError(f'expected an object with "version": {FORMAT_VERSION}')
-    if isinstance(entry.get("tenants"), list) and "group" in entry:
-        for tenant in entry["tenants"]:
-            vocabulary.add_member(entry["group"], tenant)
-        return []
-    if "text" not in entry:
-        raise DedupError('expected "text", or "group" and "tenants"')
-    details = {"scope": entry.get("scope", PUBLIC), "opening": entry.get("opening") is True}
-    return [vocabulary.publish(entry["text"], entry.get("name"), template=entry.get("template"), **details)]
+class _Importer:
+    def __init__(self, vocabulary: Vocabulary, approval: Approval, keep_unused: bool) -> None:
+        self.steps: list[Step] = []
+        self._vocabulary, self._approval, self._keep_unused = vocabulary, approval, keep_unused
+        self._removals: dict[str, str] = {}
+        self._offered: set[str] = set()
+
+    def apply(self, entry: Any) -> None:
+        if not isinstance(entry, dict) or entry.get("version") != FORMAT_VERSION:
+            raise DedupError(f'expected an object with "version": {FORMAT_VERSION}')
+        if isinstance(entry.get("tenants"), list) and "group" in entry:
+            for tenant in entry["tenants"]:
+                if tenant not in self._vocabulary.groups().get(str(entry["group"]), ()):
+                    self._vocabulary.add_member(entry["group"], tenant)
+                    self.steps.append(Step("join", "", entry["group"], tenant))
+        elif entry.get("status") == "unused":
+            if not self._keep_unused:
+                self._removals[str(entry.get("id"))] = "unused"
+        elif "text" in entry:
+            self._offer(entry)
+        else:
+            raise DedupError('expected "text", or "group" and "tenants"')
+
+    def finish(self, path: str | Path) -> None:
+        for wanted in self._approval.ids:
+            count = sum(identifier.startswith(wanted) for identifier in self._offered)
+            if count != 1 or len(wanted) < SHORTEST_ID:
+                raise DedupError(f"{wanted!r} must be the first {SHORTEST_ID} or more characters of one ID in {path}")
+        for identifier, why in self._removals.items():
+            if identifier in self._vocabulary and identifier not in self._offered:
+                self.steps.append(Step("remove", identifier, self._vocabulary.get(identifier).name, why))
+                self._vocabulary.remove(identifier)
+
+    def _offer(self, entry: dict[str, Any]) -> None:
+        text, name, scope = entry["text"], entry.get("name"), entry.get("scope", PUBLIC)
+        require_text(text)
+        require_scope(scope)
+        self._offered.add(identifier := chunk_id(scope, text))  # Of the text itself: an edited line is not approved.
+        is_published = identifier in self._vocabulary
+        if entry.get("withheld") and not is_published and not self._approval.covers(identifier):
+            self.steps.append(Step("withhold", identifier, name, str(entry["withheld"])))
+            return
+        if not isinstance(superseded := entry.get("supersedes") or [], list):
+            raise DedupError('"supersedes" must be a list of IDs')
+        opening = entry.get("opening") is True
+        self._vocabulary.publish(text, name, scope=scope, opening=opening, template=entry.get("template"))
+        self.steps.append(Step("keep" if is_published else "publish", identifier, name))
+        self._removals |= dict.fromkeys(map(str, superseded), f"superseded by {identifier[:12]}")

@@ -6,6 +6,7 @@ from dedup.errors import DedupError
 
 PUBLIC = "public"
 MAX_NAME_LENGTH = 256
+SHORTEST_ID = 6  # The fewest characters that may stand for a whole ID.
 _HISTORY = "history-"
 
 
@@ -49,6 +50,8 @@ def require_name(what: str, name: object) -> None:
         raise DedupError(f"{what} must be a non-empty string")
     if len(name) > MAX_NAME_LENGTH:
         raise DedupError(f"{what} is longer than {MAX_NAME_LENGTH} characters")
+    if name != name.strip():
+        raise DedupError(f"{what} starts or ends with a space: {name!a}")
     if not name.isprintable():
         raise DedupError(f"{what} holds a character that can't be printed: {name!a}")
 

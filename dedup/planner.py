@@ -13,6 +13,7 @@ from dedup.matching.scan import Match, Scanner
 from dedup.text.encoder import Prompt, PromptEncoder
 from dedup.text.loading import TokenizerSource, load_tokenizer
 from dedup.text.messages import Message, Tool
+from dedup.token_ids import checked_token_ids
 from dedup.tokens import MIN_RUN, TokenChunk, TokenRun
 from dedup.vocabulary import Vocabulary
 
@@ -39,7 +40,7 @@ class Planner:
         require_int("max_prompt_tokens", max_prompt_tokens, 1)
         self._vocabulary = vocabulary
         self._history_tokens = history_tokens
-        self._encoder = PromptEncoder(load_tokenizer(tokenizer), max_prompt_tokens, history_tokens)
+        self._encoder = PromptEncoder(load_tokenizer(tokenizer), max_prompt_tokens, "max_prompt_tokens", history_tokens)
         self._catalog = Catalog(vocabulary, self._encoder.tokenizer, self._encoder.template.header)
         self._histories: dict[str, tuple[threading.Lock, History[TokenChunk]]] = {}
 
@@ -72,12 +73,13 @@ class Planner:
 
     def decode(self, tokens: Sequence[int] | Any) -> str:
         """The text of some tokens, special ones included."""
-        return self._encoder.tokenizer.decode(tokens)
+        tokenizer = self._encoder.tokenizer
+        return tokenizer.decode(checked_token_ids(tokens, tokenizer.id_count).tolist()) if len(tokens) else ""
 
     def forget(self, tenant: str) -> None:
         """Drop all that this planner remembers of a tenant's prompts."""
-        self._histories.pop(tenant, None)
         self._encoder.forget(tenant)
+        self._histories.pop(tenant, None)
 
     def _with_history(self, run: TokenRun, published: list[Match[Any]], tenant: str) -> list[Segment]:
         lock, history = self._histories.get(tenant) or self._histories.setdefault(

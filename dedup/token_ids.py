@@ -13,6 +13,7 @@ def checked_token_ids(ids: Any, id_count: int) -> Tokens:
     if hasattr(ids, "cpu"):
         ids = ids.cpu().numpy()
     if isinstance(ids, np.ndarray):
+        ids = ids[0] if ids.ndim == 2 and len(ids) == 1 else ids  # A batch of one, as tokenizers return it.
         if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
             raise PromptError(f"token IDs must be one row of integers, not {ids.dtype} of shape {ids.shape}")
         array = ids
@@ -33,4 +34,4 @@ def checked_token_ids(ids: Any, id_count: int) -> Tokens:
         raise PromptError(
             f"token ID {array[position]} at position {position} is out of range: IDs run from 0 to {id_count - 1}"
         )
-    return array.astype(np.int32)
+    return np.array(array, dtype=np.int32)

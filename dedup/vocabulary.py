@@ -21,7 +21,7 @@ from dedup.tokens import MIN_RUN
 MAX_CHUNK_CHARACTERS = 4_000_000
 # The vocabulary knows no tokenizer. Most cut text at least this finely.
 _LIKELY_TOKEN = re.compile(r"[A-Za-z]{1,10}|\S|\n")
-_COLUMNS = "id, text, name, scope, opening, template, published_at"
+COLUMNS = "id, text, name, scope, opening, template, published_at"
 
 ChunkKey = tuple[str, bool]  # The ID, and whether it is an opening: together they decide how a chunk is built.
 
@@ -56,10 +56,10 @@ class Vocabulary:
     """
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
-        self._path = None if path is None else Path(path)
+        self._path = None if path in (None, ":memory:") else Path(path or "")
         self._connection = database.connect(self._path)
         self._lock = threading.RLock()
-        self._before_change: int | None = None  # The revision that an open transaction started from.
+        self._open_change: tuple[int, int] | None = None  # Its thread, and the revision that it started from.
 
     def publish(
         self,
@@ -77,7 +77,7 @@ class Vocabulary:
         `replace` removes the scope's other chunks of this name in the same change.
         """
         require_scope(scope)
-        _require_text(text)
+        require_text(text)
         for what, label in (("a chunk's name", name), ("a chunk's template", template)):
             if label is not None:
                 require_name(what, label)
@@ -91,7 +91,7 @@ class Vocabulary:
             if replace:
                 self._run("DELETE FROM chunks WHERE scope = ? AND name = ? AND id != ?", scope, name, identifier)
             self._run(
-                f"""INSERT INTO chunks ({_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET
+                f"""INSERT INTO chunks ({COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET
                 name = coalesce(excluded.name, name), opening = excluded.opening, template = excluded.template""",
                 *(identifier, text, name, scope, bool(opening), template, time.time()),
             )
@@ -117,9 +117,12 @@ class Vocabulary:
         with self.transaction():
             self.get(chunk_id)
             self._run("DELETE FROM chunks WHERE id = ?", chunk_id)
+            self._run("UPDATE undo SET before = NULL WHERE chunk = ?", chunk_id)  # No copy of its text stays.
 
     def get(self, chunk_id: str) -> Chunk:
-        rows = self._run(f"SELECT {_COLUMNS} FROM chunks WHERE id = ?", chunk_id)
+        if not isinstance(chunk_id, str) or not chunk_id.isascii():
+            raise VocabularyError(f"a chunk's ID is a string of hex digits, not this {type(chunk_id).__name__}")
+        rows = self._run(f"SELECT {COLUMNS} FROM chunks WHERE id = ?", chunk_id)
         if not rows:
             raise VocabularyError(f"no chunk has the ID {chunk_id!r}")
         return _chunk(rows[0])
@@ -128,7 +131,7 @@ class Vocabulary:
         """The chunks, oldest first: all, those of one scope, or those that a tenant may use."""
         if scope is not None:
             require_scope(scope)
-        rows = self._run(f"SELECT {_COLUMNS} FROM chunks WHERE scope = coalesce(?, scope) ORDER BY rowid", scope)
+        rows = self._run(f"SELECT {COLUMNS} FROM chunks WHERE scope = coalesce(?, scope) ORDER BY rowid", scope)
         chunks = [_chunk(row) for row in rows]
         if tenant is None:
             return chunks
@@ -164,14 +167,14 @@ class Vocabulary:
             committed = False
             try:
                 if not nested:
-                    self._before_change = self._read_revision()
+                    self._open_change = threading.get_ident(), self._read_revision()
                 yield
                 self._run("UPDATE revision SET value = random()")
                 self._run("RELEASE change" if nested else "COMMIT")
                 committed = True
             finally:
                 if not nested:
-                    self._before_change = None
+                    self._open_change = None
                 # SQLite has already rolled back by itself after some errors, such as a full disk.
                 if not committed and self._connection.in_transaction:
                     for statement in ("ROLLBACK TO change", "RELEASE change") if nested else ("ROLLBACK",):
@@ -187,12 +190,16 @@ class Vocabulary:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __contains__(self, chunk_id: str) -> bool:
+        return bool(self._run("SELECT 1 FROM chunks WHERE id = ?", chunk_id))
+
     def __len__(self) -> int:
         return int(self._run("SELECT count(*) FROM chunks")[0][0])
 
     def _listing(self, known: Listing | None) -> Listing:
         """For the catalog: the current listing, or `known` itself while that is current, without waiting."""
-        if known is not None and known.revision == self._before_change:
+        thread, revision = self._open_change or (None, None)
+        if known is not None and known.revision == revision and thread != threading.get_ident():
             return known
         with self._lock:
             if known is not None and known.revision == self._read_revision():
@@ -207,9 +214,9 @@ class Vocabulary:
             finally:
                 self._run("RELEASE listing")
 
-    def _texts(self, chunk_ids: Iterable[str]) -> dict[str, str]:
+    def _texts(self, keys: Iterable[ChunkKey]) -> dict[ChunkKey, str]:
         """For the catalog: the text of those chunks that still exist."""
-        return {id_: text for id_ in chunk_ids for (text,) in self._run("SELECT text FROM chunks WHERE id = ?", id_)}
+        return {key: text for key in keys for (text,) in self._run("SELECT text FROM chunks WHERE id = ?", key[0])}
 
     def _read_revision(self) -> int:
         return int(self._run("SELECT value FROM revision")[0][0])
@@ -232,7 +239,7 @@ def is_too_short(text: str) -> bool:
     return len(list(islice(_LIKELY_TOKEN.finditer(text), MIN_RUN))) < MIN_RUN
 
 
-def _require_text(text: object) -> None:
+def require_text(text: object) -> None:
     if not isinstance(text, str):
         raise VocabularyError(f"a chunk's text must be a string, not {type(text).__name__}")
     if not text:

@@ -1,21 +1,23 @@
 """The engine's public face."""
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from dedup import Cord, DedupError, PromptError, Vocabulary, VocabularyError
+from dedup.blending import DEFAULT_REPAIR, TAIL
 from dedup.catalog import Catalog
-from dedup.errors import require_int
+from dedup.errors import is_number, require_int
 from dedup.text.encoder import Prompt, PromptEncoder
 from dedup.text.loading import TokenizerSource, load_tokenizer, numeral_tokenizer
 from dedup.text.messages import Tool
 from gpu.building import Builder
 from gpu.intake import Intake, Reuse
 from gpu.jobs import PromptJob, WarmJob, Workshop
-from gpu.layout import TAIL, Limits
+from gpu.layout import Limits
 from gpu.model.batch import Batch
 from gpu.model.runner import ModelRunner
 from gpu.model.support import ModelSource, load_model
@@ -47,13 +49,13 @@ class Engine:
         tokenizer: TokenizerSource | None = None,
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
-        repair: float = 0.15,
+        repair: float = DEFAULT_REPAIR,
         step_tokens: int = 2048,
         attention: str | None = None,
     ) -> None:
         require_int("kv_tokens", kv_tokens, 2)
         require_int("step_tokens", step_tokens, 2 * TAIL)
-        if not isinstance(repair, int | float) or not 0 <= repair <= 1:
+        if not is_number(repair) or not 0 <= repair <= 1:
             raise DedupError(f"repair must be a share from 0 to 1, not {repair!r}")
         if not isinstance(vocabulary, Vocabulary | None):
             raise DedupError(f"vocabulary must be a Vocabulary, not {type(vocabulary).__name__}")
@@ -65,7 +67,8 @@ class Engine:
         loaded_tokenizer = load_tokenizer(tokenizer)
         limit = min(loaded.config.max_position_embeddings, kv_tokens)
 
-        self._encoder = PromptEncoder(loaded_tokenizer, limit, memo_tokens=2 * kv_tokens, id_count=id_count)
+        self._limit_cause = "the model's context" if limit < kv_tokens else "kv_tokens"
+        self._encoder = PromptEncoder(loaded_tokenizer, limit, self._limit_cause, 2 * kv_tokens, id_count)
         self._catalog = Catalog(self._vocabulary, self._encoder.tokenizer, self._encoder.template.header)
         self._intake = Intake(self._encoder, self._catalog, id_count)
         runner = ModelRunner(loaded, kv_tokens, limit, attention)
@@ -144,15 +147,14 @@ class Engine:
         if (max_tokens or 1) > room:
             raise PromptError(
                 f"the prompt's {len(order.prompt):,} tokens and {max_tokens or 1:,} to generate are "
-                f"past the context limit of {self.context_limit:,}"
+                f"past the context limit of {self.context_limit:,} ({self._limit_cause})"
             )
         job = PromptJob(self._shop, request, order, max_tokens or min(DEFAULT_MAX_TOKENS, room), sampler)
         return self._queue(job)
 
     def step(self) -> bool:
         """Run one pass of at most `step_tokens` over the submitted requests. Returns whether any is unfinished."""
-        with self._lock:
-            self._shop.withdrawals.apply()
+        with self._up_to_date():
             self._scheduler.step()
             return bool(self._scheduler.running or self._scheduler.waiting)
 
@@ -172,7 +174,9 @@ class Engine:
     def warm(self, chunk_ids: str | Iterable[str]) -> int:
         """Build published chunks now, each as far as the context limit, and return how many tokens that took."""
         jobs = []
-        for chunk_id in [chunk_ids] if isinstance(chunk_ids, str) else chunk_ids:
+        for chunk_id in (
+            chunk_ids if isinstance(chunk_ids, Iterable) and not isinstance(chunk_ids, str) else [chunk_ids]
+        ):
             scope = self._vocabulary.get(chunk_id).scope
             chunk = self._catalog.for_scopes([scope], self._catalog.listing(), wait=True).get(chunk_id)
             if chunk is None:
@@ -185,16 +189,35 @@ class Engine:
     def forget(self, tenant: str) -> None:
         """Drop a tenant's cached KV, history and tokenised text. Its running requests finish, and keep nothing."""
         with self._lock:
-            self._shop.store.forget(tenant)
             self._encoder.forget(tenant)
+            self._shop.store.forget(tenant)
 
     def stats(self) -> Stats:
         """For the operator only: these figures depend on every tenant's traffic."""
-        with self._lock:
-            self._shop.withdrawals.apply()
+        with self._up_to_date():
             shop, pool = self._shop, self._shop.store.pool
             built, size = shop.builder.built_tokens, shop.runner.bytes_per_token
             return Stats(pool.capacity, pool.free, pool.cached, pool.in_use, pool.peak, built, size)
+
+    @contextmanager
+    def _up_to_date(self) -> Iterator[None]:
+        while not self._catch_up(timeout=-1):
+            pass
+        try:
+            yield
+        finally:
+            self._lock.release()
+
+    def _catch_up(self, timeout: float) -> bool:
+        """Try to take the lock, and to bring the store up to date with the vocabulary. If True, the caller holds it."""
+        change, applied = self._shop.withdrawals.read(), False
+        if self._lock.acquire(timeout=timeout):
+            try:
+                applied = self._shop.withdrawals.apply(change)
+            finally:
+                if not applied:
+                    self._lock.release()
+        return applied
 
     def _queue(self, job: Job) -> Request:
         self._scheduler.waiting.append(job)
@@ -204,9 +227,9 @@ class Engine:
         try:
             while not request.done:
                 # While another thread steps, it works on this request too, and may finish it.
-                if self._lock.acquire(timeout=_LOCK_POLL_SECONDS):
+                if self._catch_up(_LOCK_POLL_SECONDS):
                     try:
-                        self.step()
+                        self._scheduler.step()
                     finally:
                         self._lock.release()
         finally:

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from dedup.blending import TAIL
 from dedup.published import PublishedChunk
 from dedup.text.tokenizer import Tokenizer
 from dedup.tokens import Tokens, true_runs
 from gpu.building import Build, Builder
 from gpu.errors import EngineError
 from gpu.intake import Order
-from gpu.layout import TAIL, Layout, Limits, lay_out
+from gpu.layout import Layout, Limits, lay_out
 from gpu.model.runner import ModelRunner
 from gpu.results import Prefill, Reply, Request, Usage
 from gpu.sampling import Sampler

@@ -9,13 +9,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from dedup.blending import MIN_MOVE, TAIL
 from dedup.published import PublishedChunk
 from gpu.intake import Order
 from gpu.store.block_store import TenantCache
 from gpu.store.pool import Slots
-
-TAIL = 32  # The last tokens of a prompt that newly moves others: always computed, and the probe's queries.
-MIN_MOVE = 32  # What is left of a match after clipping must be this long to be worth a span.
 
 
 class Borrowed(NamedTuple):

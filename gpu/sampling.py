@@ -6,16 +6,16 @@ import numpy as np
 import torch
 
 from dedup import DedupError
-from dedup.errors import require_int
+from dedup.errors import is_number, require_int
 
 
 class Sampler:
     """One request's settings and its own random stream, so that no other request can change its draws."""
 
     def __init__(self, temperature: float, top_p: float, top_k: int | None, seed: int | None) -> None:
-        if not isinstance(temperature, int | float) or not 0 <= temperature < math.inf:
+        if not is_number(temperature) or not 0 <= temperature < math.inf:
             raise DedupError(f"temperature must be a number from 0 up, not {temperature!r}")
-        if not isinstance(top_p, int | float) or not 0 < top_p <= 1:
+        if not is_number(top_p) or not 0 < top_p <= 1:
             raise DedupError(f"top_p must be above 0 and at most 1, not {top_p!r}")
         if top_k is not None:
             require_int("top_k", top_k, 1)

@@ -1,10 +1,19 @@
 """Makes the block store follow the vocabulary when chunks are removed or tenants leave groups."""
 
+from dataclasses import dataclass
+
 from dedup.catalog import Catalog
 from dedup.identity import group_scope
-from dedup.published import PublishedChunk
+from dedup.published import Published, PublishedChunk
 from dedup.vocabulary import Listing, scopes_of
 from gpu.store.block_store import BlockStore
+
+
+@dataclass(frozen=True)
+class Change:
+    before: Listing
+    now: Listing
+    shrunk: dict[str, Published]  # What is left in each scope that has lost a chunk.
 
 
 class Withdrawals:
@@ -16,24 +25,31 @@ class Withdrawals:
     def is_published(self, chunk: PublishedChunk) -> bool:
         return chunk.key in self.listing.chunks.get(chunk.scope, ())
 
-    def apply(self) -> None:
+    def read(self) -> Change:
+        """Outside the engine's lock: this may wait for a transaction whose thread is waiting for that lock."""
         before, now = self.listing, self._catalog.listing()
         if now.revision == before.revision:
-            return
-        shrunk = {scope for scope, keys in before.chunks.items() if not keys <= now.chunks.get(scope, frozenset())}
+            return Change(before, before, {})
+        shrunk = [scope for scope, keys in before.chunks.items() if not keys <= now.chunks.get(scope, frozenset())]
+        return Change(before, now, {scope: self._catalog.for_scopes([scope], now, wait=True) for scope in shrunk})
+
+    def apply(self, change: Change) -> bool:
+        """Returns False, having done nothing, if another thread has applied a change since this one was read."""
+        before, now = change.before, change.now
+        if now is before or before is not self.listing:
+            return now is before
         for group, members in before.groups.items():
             for tenant in set(members).difference(now.groups.get(group, ())):
                 self._store.revoke(tenant, group_scope(group))
-        for scope in shrunk:
-            self._withdraw(scope, now)
+        for scope, remaining in change.shrunk.items():
+            self._withdraw(scope, remaining)
         # A running request finishes with what it holds, but must not put any of it back.
         for lease in self._store.leases:
             if lease.tenant is not None:
                 had, has = (set(scopes_of(lease.tenant, listing.groups)) for listing in (before, now))
-                lease.may_keep &= had <= has and not had & shrunk
+                lease.may_keep &= had <= has and had.isdisjoint(change.shrunk)
         self.listing = now
+        return True
 
-    def _withdraw(self, scope: str, now: Listing) -> None:
-        if self._store.published(scope).size:
-            remaining = self._catalog.for_scopes([scope], now, wait=True)
-            self._store.withdraw(scope, lambda tokens: remaining.longest_prefix(tokens)[1])
+    def _withdraw(self, scope: str, remaining: Published) -> None:
+        self._store.withdraw(scope, lambda tokens: remaining.longest_prefix(tokens)[1])

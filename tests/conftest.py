@@ -1,5 +1,7 @@
 import os
 
+os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # Before torch loads: its threads must not spin on a busy machine.
+
 import pytest
 import torch
 from huggingface_hub import snapshot_download

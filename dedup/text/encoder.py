@@ -19,10 +19,13 @@ MAX_PROMPT_CHARACTERS = 16_000_000
 class PromptEncoder:
     """Remembers up to `memo_tokens` of each tenant's text, so that a next turn is tokenised only where new."""
 
-    def __init__(self, loaded_tokenizer: Any, max_tokens: int, memo_tokens: int, id_count: int | None = None) -> None:
+    def __init__(
+        self, loaded_tokenizer: Any, max_tokens: int, limit_cause: str, memo_tokens: int, id_count: int | None = None
+    ) -> None:
         self.tokenizer = Tokenizer(loaded_tokenizer)
         self.template = ChatTemplate(loaded_tokenizer)
         self._max_tokens = max_tokens
+        self._limit = f"the limit of {max_tokens:,} tokens ({limit_cause})"
         self._max_characters = min(max_tokens * self.tokenizer.longest_token * 2, MAX_PROMPT_CHARACTERS)
         self._memo_tokens = memo_tokens
         self._id_count = id_count or self.tokenizer.id_count
@@ -44,13 +47,12 @@ class PromptEncoder:
         return tokens
 
     def forget(self, tenant: str) -> None:
+        require_name("a tenant", tenant)
         self._memos.pop(tenant, None)
 
     def _encode_messages(self, messages: Sequence[Any], tools: Sequence[Tool] | None, tenant: str) -> Any:
         if len(messages) > self._max_tokens:
-            raise PromptError(
-                f"the prompt has {len(messages):,} messages, past the limit of {self._max_tokens:,} tokens"
-            )
+            raise PromptError(f"the prompt has {len(messages):,} messages, past {self._limit}")
         text = self.template.render(messages, tools)
         if self.template.needs_own_encoding:
             self._require_text(text)
@@ -62,17 +64,16 @@ class PromptEncoder:
         memo = self._memos.get(tenant) or self._memos.setdefault(tenant, PieceMemo(self._memo_tokens))
         tokens = self.tokenizer.encode(text, memo, self._max_tokens)
         if len(tokens) > self._max_tokens:
-            raise PromptError(f"the prompt has at least {len(tokens):,} tokens, past the limit of {self._max_tokens:,}")
+            raise PromptError(f"the prompt has at least {len(tokens):,} tokens, past {self._limit}")
         return tokens
 
     def _require_text(self, text: str) -> None:
         if len(text) > self._max_characters:
             raise PromptError(
-                f"the prompt has {len(text):,} characters, past the limit of "
-                f"{self._max_tokens:,} tokens or {self._max_characters:,} characters"
+                f"the prompt has {len(text):,} characters, past {self._limit} or of {self._max_characters:,} characters"
             )
         require_unicode(text, "the prompt", PromptError)
 
     def _require_length(self, count: int) -> None:
         if count > self._max_tokens:
-            raise PromptError(f"the prompt has {count:,} tokens, past the limit of {self._max_tokens:,}")
+            raise PromptError(f"the prompt has {count:,} tokens, past {self._limit}")

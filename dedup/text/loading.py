@@ -30,9 +30,8 @@ def load_tokenizer(source: TokenizerSource) -> Any:
         return _wrap(source)
     if isinstance(source, str | os.PathLike):
         name = os.fspath(source)
-        if Path(name).is_file():
-            raise DedupError(f"can't load the tokenizer {name}: give the folder that holds it, not a file")
-        return _load_here(name) if sys.modules.get("torch") else _load_in_child(name)
+        _require_not_a_file(name)
+        return _load_here(name) if sys.modules.get("torch") else from_description(_describe_in_child(name))
     if not hasattr(source, "backend_tokenizer"):
         raise DedupError(f"a tokenizer must be a name, a folder or a fast tokenizer, not {type(source).__name__}")
     return source
@@ -46,27 +45,52 @@ def numeral_tokenizer(id_count: int) -> tokenizers.Tokenizer:
 
 
 def load_failure(what: str, name: str, error: Exception) -> DedupError:
-    cause = str(error).strip().partition("\n")[0]
-    if not Path(name).exists() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
-        cause = "there is no such folder"
+    cause = " ".join(str(error).split())
+    if Path(name).is_dir() and not any(Path(name).glob("*config.json")):
+        cause = "the folder holds no model or tokenizer"
+    elif not Path(name).exists():
+        is_path = name.startswith((".", "/", "~")) or name.endswith("/") or name.count("/") > 1
+        cause = (
+            "there is no such folder"
+            if is_path
+            else f"it is no folder, and the hub did not give it; check the name. {cause}"
+        )
     return DedupError(f"can't load the {what} {name}: {cause}")
+
+
+def describe(name: str) -> dict[str, Any]:
+    """A named tokenizer as plain data, for `from_description` in another process."""
+    _require_not_a_file(name)
+    return _description(_load_here(name)) if sys.modules.get("torch") else _describe_in_child(name)
+
+
+def from_description(description: dict[str, Any]) -> Any:
+    return _wrap(tokenizers.Tokenizer.from_str(description["backend"]), **description["settings"])
 
 
 def export(name: str, destination: str) -> None:
     """The child's side."""
     try:
-        loaded = _load_here(name)
-        settings = {
-            "chat_template": loaded.chat_template,
-            "split_special_tokens": loaded.split_special_tokens,
-            "sanitize_control_tokens": getattr(loaded, "sanitize_control_tokens", False),
-            "chat_control_tokens": getattr(loaded, "chat_control_tokens", None),
-            **loaded.special_tokens_map,
-        }
-        result = {"backend": loaded.backend_tokenizer.to_str(), "settings": settings}
+        result = _description(_load_here(name))
     except DedupError as error:
         result = {"error": str(error)}
     Path(destination).write_text(json.dumps(result), encoding="utf-8")
+
+
+def _require_not_a_file(name: str) -> None:
+    if Path(name).is_file():
+        raise DedupError(f"can't load the tokenizer {name}: give the folder that holds it, not a file")
+
+
+def _description(loaded: Any) -> dict[str, Any]:
+    settings = {
+        "chat_template": loaded.chat_template,
+        "split_special_tokens": loaded.split_special_tokens,
+        "sanitize_control_tokens": getattr(loaded, "sanitize_control_tokens", False),
+        "chat_control_tokens": getattr(loaded, "chat_control_tokens", None),
+        **loaded.special_tokens_map,
+    }
+    return {"backend": loaded.backend_tokenizer.to_str(), "settings": settings}
 
 
 def _load_here(name: str) -> Any:
@@ -83,7 +107,7 @@ def _load_here(name: str) -> Any:
     return loaded
 
 
-def _load_in_child(name: str) -> Any:
+def _describe_in_child(name: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         destination = Path(folder, "tokenizer.json")
         command = [sys.executable, "-c", _CHILD.format(__name__), name, str(destination), *sys.path]
@@ -91,10 +115,10 @@ def _load_in_child(name: str) -> Any:
         if child.returncode:
             cause = child.stderr.strip().rpartition("\n")[2]
             raise DedupError(f"can't load the tokenizer {name}: {cause}")
-        result = json.loads(destination.read_text(encoding="utf-8"))
+        result: dict[str, Any] = json.loads(destination.read_text(encoding="utf-8"))
     if "error" in result:
         raise DedupError(result["error"])
-    return _wrap(tokenizers.Tokenizer.from_str(result["backend"]), **result["settings"])
+    return result
 
 
 def _wrap(backend: tokenizers.Tokenizer, **settings: Any) -> Any:

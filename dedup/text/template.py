@@ -40,8 +40,8 @@ class ChatTemplate:
 
     def opening(self, messages: Sequence[Message], tools: Sequence[Tool] | None) -> str:
         """The text that starts every prompt in which a user speaks after `messages`."""
-        one, other = (self.render([*messages, {"role": "user", "content": start}], tools) for start in ("a", "b"))
-        return one[: next((at for at, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1]), 0)]
+        # The last mark is ours, whatever the messages hold.
+        return self.render([*messages, {"role": "user", "content": _MARK}], tools).rpartition(_MARK)[0]
 
     def _apply_with_fallback(self, messages: Sequence[Message], tools: Sequence[Tool] | None, tokenize: bool) -> Any:
         if self.fingerprint is None:

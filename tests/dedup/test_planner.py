@@ -25,7 +25,7 @@ def test_every_kind_of_prompt_gives_the_same_cord(vocabulary, planner):
     chunk = vocabulary.publish(text(DOCUMENT))
     tokens = [1, 3, 9, *DOCUMENT, 4, 1, 5]
     messages = [{"role": "user", "content": text([9, *DOCUMENT])}]
-    for prompt in (messages, text(tokens), tokens, tuple(tokens), np.array(tokens, np.uint16), torch.tensor(tokens)):
+    for prompt in (messages, text(tokens), tokens, tuple(tokens), np.array(tokens, np.uint16), torch.tensor([tokens])):
         cord = planner.plan(prompt, tenant="a")
         assert cord.tokens.tolist() == tokens
         assert [(s.start, s.stop, s.chunk) for s in cord.segments] == [(0, 3, None), (3, 203, chunk), (203, 206, None)]
@@ -99,7 +99,7 @@ def test_a_chunk_that_the_tokenizer_refuses_fails_no_prompt(vocabulary, planner)
         ([1.0], "integers"),
         ([True], "integers"),
         ([[1, 2]], "integers"),
-        (np.ones((1, 3), int), "one row"),
+        (np.ones((2, 3), int), "one row"),
         (b"bytes", "not bytes"),
         (None, "not NoneType"),
         (text(SECRET) + "\ud83d", r"lone surrogate \(U\+D83D\)"),
@@ -124,6 +124,8 @@ def test_a_bad_prompt_names_its_cause_and_leaves_no_trace(planner, prompt, cause
 def test_a_bad_tenant_is_refused(planner, tenant):
     with pytest.raises(DedupError, match="tenant"):
         planner.plan([1], tenant=tenant)
+    with pytest.raises(DedupError, match="tenant"):
+        planner.forget(tenant)
 
 
 def test_planning_never_loads_torch_and_gives_the_ids_of_transformers(smol):
@@ -137,7 +139,9 @@ def test_planning_never_loads_torch_and_gives_the_ids_of_transformers(smol):
         "print(cord.tokens.tolist(), 'torch' in sys.modules)"
     )
     expected = AutoTokenizer.from_pretrained(smol).apply_chat_template(messages, add_generation_prompt=True).input_ids
-    assert subprocess.check_output([sys.executable, "-c", code, smol], text=True).strip() == f"{expected} False"
+    probe = "import sys; from transformers import PreTrainedTokenizerFast; print('torch' in sys.modules)"
+    unavoidable = subprocess.check_output([sys.executable, "-c", probe], text=True).strip()  # True in older releases.
+    assert subprocess.check_output([sys.executable, "-c", code, smol], text=True).strip() == f"{expected} {unavoidable}"
 
 
 def test_every_real_licence_matches_whole(vocabulary, smol):

@@ -1,3 +1,4 @@
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -205,3 +206,27 @@ def test_bad_input_is_named_and_leaves_a_running_request_alone(model, engine, ba
     assert engine.stats() == before
     run_all(engine)
     check_reply(model, QUESTION, good.result())
+
+
+def test_the_engine_can_be_called_inside_a_transaction_while_another_thread_generates(vocabulary, engine):
+    stop = threading.Event()
+
+    def generate():
+        while not stop.is_set():
+            engine.generate([7, *DOCUMENT, *QUESTION], tenant="a", reuse="blend", max_tokens=3)
+
+    def administer():
+        for seed in range(10, 40):
+            with vocabulary.transaction():
+                built.append(engine.warm(vocabulary.publish(text(ids(seed, 70)), "policy", replace=True)))
+                engine.forget("a")
+
+    built = []
+    threads = [threading.Thread(target=work, daemon=True) for work in (administer, generate)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(60)
+        stop.set()
+    assert not any(thread.is_alive() for thread in threads)
+    assert built == [72] * 30
