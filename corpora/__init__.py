@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 FOLDER = Path(__file__).parent
+SAMPLE_LOG = FOLDER / "sample-log.jsonl"
 
 
 def system_prompt(name: str) -> str:

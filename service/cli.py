@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from dedup import DedupError, ShortChunkWarning
-from service.commands import demo, plan, replay, vocab
+from service.commands import analyze, demo, plan, replay, vocab
 from service.terminal import visible
 
 
@@ -18,7 +18,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"token-dedup {metadata.version('token-dedup')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (demo, vocab, plan, replay):
+    for command in (demo, analyze, vocab, plan, replay):
         command.register(commands)
     options = parser.parse_args(arguments)
     try:
@@ -30,9 +30,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except DedupError as error:
         print(f"error: {visible(str(error))}", file=sys.stderr)
         return 1
-    except BrokenPipeError:  # As in `dedup vocab list | head`. Python would complain again while exiting.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # As in `dedup vocab list | head`.
+        _drop_output()
         return 141
+    except OSError as error:
+        print(f"error: {error.strerror or error}", file=sys.stderr)
+        _drop_output()
+        return 1
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _drop_output() -> None:
+    """Or Python would fail again as it flushes on exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

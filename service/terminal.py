@@ -2,7 +2,8 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import cycle
 
 from rich.console import Console
@@ -16,6 +17,7 @@ COLOURS = ("green", "cyan", "magenta", "yellow", "blue")
 OWN_HISTORY = "own history"
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _PIPE_WIDTH = 200
+_BAD_SHOWN = 5
 
 
 def visible(text: str) -> str:
@@ -28,9 +30,41 @@ def console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
 
 
-def progress() -> Progress:
+def progress(transient: bool = False) -> Progress:
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    return Progress(*columns, console=console(stderr=True), redirect_stdout=False)
+    return Progress(*columns, console=console(stderr=True), transient=transient, redirect_stdout=False)
+
+
+@contextmanager
+def stages() -> Iterator[Callable[[str, int, int | None], None]]:
+    """Shows the stage that is under way: as a bar on a terminal, and else as a line when it starts."""
+    if not sys.stderr.isatty():
+        seen: set[str] = set()
+
+        def announce(stage: str, *_: object) -> None:
+            if stage not in seen:
+                seen.add(stage)
+                print(f"{stage}…", file=sys.stderr)
+
+        yield announce
+        return
+    with progress(transient=True) as bar:
+
+        def show(stage: str, done: int, total: int | None) -> None:
+            if not done:
+                for finished in bar.task_ids:
+                    bar.remove_task(finished)
+                bar.add_task(stage, total=total)
+            bar.update(bar.task_ids[0], completed=done)
+
+        yield show
+
+
+def report_bad_records(count: int, examples: Sequence[Mapping[str, object]]) -> None:
+    for bad in examples[:_BAD_SHOWN]:
+        print(visible(f"skipped {bad['file']}, line {bad['line']}: {bad['reason']}"), file=sys.stderr)
+    if count > _BAD_SHOWN:
+        print(f"skipped {count:,} records in all; --json lists up to 1,000", file=sys.stderr)
 
 
 def table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:

@@ -21,7 +21,7 @@ MODES: "tuple[Reuse, ...]" = ("off", "exact", "blend")
 QUESTIONS = {
     "acme": (
         "We want to ship a library inside our desktop app. It comes with this text:",
-        "Does it come with a warranty? Answer in one sentence.",
+        "Does this licence give any warranty? Answer in one sentence.",
     ),
     "globex": (
         "Our scanner flagged a dependency of the billing service last night, and the release is on hold until "

@@ -1,11 +1,14 @@
 """Arguments that several subcommands take."""
 
 import argparse
+import os
 import sys
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from dedup import Vocabulary, VocabularyError
+from dedup.corpus.reading import ReadOptions
 
 if TYPE_CHECKING:
     from gpu import Engine
@@ -40,6 +43,18 @@ def open_vocabulary(options: argparse.Namespace, create: bool = False) -> Vocabu
     return Vocabulary()
 
 
+def add_reading(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("reading logs")
+    for what in ("tenant", "time", "prompt", "model"):
+        group.add_argument(f"--{what}-field", metavar="FIELD", help=f"where the {what} is (default: detected)")
+    group.add_argument("--date-order", choices=("dmy", "mdy"), help="for dates such as 01/02/2024")
+    group.add_argument("--strict", action="store_true", help="stop at the first bad record")
+
+
+def reading_options(options: argparse.Namespace) -> ReadOptions:
+    return ReadOptions(**{field.name: getattr(options, field.name) for field in fields(ReadOptions)})
+
+
 def add_engine(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--kv-tokens", type=positive, default=32_768, metavar="N", help="the pool's size (default: %(default)s)"
@@ -49,6 +64,8 @@ def add_engine(parser: argparse.ArgumentParser) -> None:
 
 
 def open_engine(options: argparse.Namespace, vocabulary: Vocabulary, **settings: Any) -> "Engine":
+    # torch's threads spin while they wait, which is ruinous once another process takes one of their cores.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     from transformers.utils import logging
 
     from gpu import Engine

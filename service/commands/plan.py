@@ -37,6 +37,6 @@ def run(options: argparse.Namespace) -> None:
     ]
     out.print(terminal.table((">start", ">stop", ">tokens", "chunk", "ID", ">offset"), rows))
     shared = sum(s.stop - s.start for s in cord.segments if s.chunk)
-    out.print(f"\n{shared:,} of {len(cord.tokens):,} tokens are shared ({shared / len(cord.tokens):.0%}).")
+    out.print(f"\n{shared:,} of {len(cord.tokens):,} tokens are shared ({100 * shared // len(cord.tokens)}%).")
     if is_empty:
         out.print("The vocabulary is empty: publish text with `dedup vocab add`.")

@@ -3,21 +3,23 @@
 import argparse
 import json
 import sys
+import warnings
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
 from dedup import Chunk, DedupError, Planner, Vocabulary, VocabularyError
-from dedup.exchange import export_lines, import_file
+from dedup.exchange import Approval, Step, export_lines, import_file
 from dedup.files import STDIN, read_text
-from dedup.identity import PUBLIC, require_scope
+from dedup.identity import PUBLIC, SHORTEST_ID, require_scope
 from dedup.licences import find_licences
+from dedup.undo import undo_import
 from dedup.vocabulary import MAX_CHUNK_CHARACTERS
 from service import terminal
-from service.commands.options import Subcommands, add_command, add_db, open_vocabulary
+from service.commands.options import DEFAULT_DB, Subcommands, add_command, add_db, open_vocabulary
 from service.prompt_file import read_prompt
 
-SHORTEST_ID = 6
 _ID_HELP = "an ID, the start of one, or a name"
 
 
@@ -53,7 +55,14 @@ def register(commands: Subcommands) -> None:
     action("show", "print a chunk's text", show).add_argument("id", metavar="ID", help=_ID_HELP)
     action("remove", "remove chunks, all or none", remove).add_argument("ids", nargs="+", metavar="ID", help=_ID_HELP)
     action("export", "print the chunks and groups as JSON Lines", export)
-    action("import", "publish what `export` printed, all or none", import_).add_argument("file", metavar="FILE")
+
+    parser = action("import", "apply the candidates of `analyze`, or what `export` printed, all or none", import_)
+    parser.add_argument("file", metavar="CANDIDATES")
+    parser.add_argument("--all", action="store_true", help="publish the withheld candidates too")
+    parser.add_argument("--approve", nargs="+", action="extend", default=[], metavar="ID", help="publish these of them")
+    parser.add_argument("--keep-unused", action="store_true", help="don't remove the chunks that the log never used")
+    parser.add_argument("--dry-run", action="store_true", help="show what would change, and change nothing")
+    action("undo", "take the last import back", undo)
 
     parser = action("group", "list the groups, or change one's members", group)
     parser.add_argument("change", nargs="?", default="list", choices=("list", "add", "remove"))
@@ -73,6 +82,10 @@ def add(options: argparse.Namespace) -> None:
     if options.replace and len(set(names)) < len(names):
         raise DedupError("two of the files have the same name, so one would replace the other")
     published = (_add_openings if options.tokenizer else _add_texts)(options, names)
+    if options.scope.startswith("group:"):
+        with open_vocabulary(options) as vocabulary:
+            if options.scope.removeprefix("group:") not in vocabulary.groups():
+                warnings.warn(f"{options.scope} has no members yet: `dedup vocab group add` adds them", stacklevel=1)
     for chunk_id, name in published:
         print(f"{chunk_id}  {name or ''}".rstrip())
 
@@ -82,6 +95,8 @@ def _add_texts(options: argparse.Namespace, names: list[str | None]) -> list[tup
     for file, (_, text) in zip(options.files, texts, strict=True):
         if not text:
             raise DedupError(f"{file} is empty")
+        if options.opening and file.lower().endswith(".json") and not isinstance(read_prompt(file)[0], str):
+            raise DedupError(f"{file} holds messages: give --tokenizer MODEL, whose template renders them")
     if options.licences:
         texts += find_licences().items()
     details = {"scope": options.scope, "opening": options.opening, "replace": options.replace}
@@ -142,13 +157,41 @@ def export(options: argparse.Namespace) -> None:
 
 
 def import_(options: argparse.Namespace) -> None:
-    with open_vocabulary(options, create=True) as vocabulary:
-        print(f"published {len(import_file(vocabulary, options.file)):,} chunks")
+    approval = Approval(options.all, options.approve)
+    if options.file != STDIN and not Path(options.file).exists():
+        raise DedupError(f"can't read {options.file}: there is no such file")
+    leave_no_file = options.dry_run and not Path(options.db or DEFAULT_DB).exists()
+    with Vocabulary() if leave_no_file else open_vocabulary(options, create=True) as vocabulary:
+        steps = import_file(
+            vocabulary, options.file, approval, keep_unused=options.keep_unused, preview=options.dry_run
+        )
+    _print_steps(steps, options.dry_run)
+
+
+def _print_steps(steps: list[Step], preview: bool) -> None:
+    for step in steps:
+        if step.action != "keep":
+            print(terminal.visible(f"{step.action:9}{step.chunk_id[:12]:14}{step.name or ''}  {step.note}".rstrip()))
+    counts = Counter(step.action for step in steps)
+    print(
+        f"{'A dry run: ' if preview else ''}{counts['publish']:,} published, {counts['remove']:,} removed, "
+        f"{counts['keep']:,} there already, {counts['withhold']:,} withheld."
+    )
+    if counts["withhold"]:
+        print("Read the withheld texts in the file or the report; --approve ID... or --all publishes them.")
+
+
+def undo(options: argparse.Namespace) -> None:
+    with open_vocabulary(options) as vocabulary:
+        restored, removed = undo_import(vocabulary)
+    print(f"{restored:,} restored, {removed:,} removed.")
 
 
 def group(options: argparse.Namespace) -> None:
     if options.change != "list" and not options.tenants:
         raise DedupError(f"usage: dedup vocab group {options.change} GROUP TENANT...")
+    if options.change == "add" and (options.group.startswith("group:") or any("," in name for name in options.tenants)):
+        raise DedupError("give the group's name without 'group:', and the tenants with spaces between them")
     with open_vocabulary(options, create=options.change == "add") as vocabulary:
         if options.change != "list":
             change = vocabulary.add_member if options.change == "add" else vocabulary.remove_member

@@ -1,0 +1,162 @@
+"""Says why exact reuse stops where it does, and what mending that would save."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dedup.corpus import tally
+from dedup.corpus.hashing import mix
+from dedup.corpus.work.workspace import Workspace
+from dedup.tokens import MIN_RUN, Tokens, common_prefix
+
+ADVICE = {
+    "date": ("A date or time stands before a long template.", "Move it to the end of the prompt, or round it."),
+    "id": ("An ID stands before a long template.", "Move it to the end of the prompt, or leave it out."),
+    "variable_text": (
+        "Text that varies, such as a user's task, stands before long fixed instructions.",
+        "Put the instructions first and the text that varies last.",
+    ),
+    "tool_choice": (
+        "Requests list different tools, so all after the first difference is missed.",
+        "Send a fixed set of tools, or list those that every request has first.",
+    ),
+    "tool_order": ("The same tools arrive in changing order.", "Sort the tools by name."),
+    "key_order": ("The same JSON arrives with its keys reordered.", "Serialise it with sorted keys."),
+    "rewritten_history": (
+        "Earlier turns of a conversation are rewritten, so all after them is missed.",
+        "Only append to a conversation; if you must trim it, do so rarely and in large steps.",
+    ),
+}
+_MIN_TEMPLATE = 2 * MIN_RUN
+_SHORT_GAP, _CONTEXT, _SHOWN = 48, 12, 80  # In tokens.
+_MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*"
+_DATE = re.compile(
+    rf"\d{{4}}[-/]\d\d?[-/]\d\d?|\d\d?[./]\d\d?[./]\d{{2,4}}|\d\d?:\d\d|{_MONTH}\.? \d|\d\w{{0,2}} {_MONTH}"
+    r"|\b1\d{9}\b"
+)
+_ID = re.compile(r"(?i:\b(?:id|uuid)\b|_id\b)|\b(?=(?:[A-Za-z_-]{0,12}\d){3})[\w-]{6,}")
+_WORD = re.compile(r"\b[^\W\d_]{3,}\b")
+_MOST_WORDS = 8  # With more, it is a sentence that happens to hold a date or a number.
+_RESPELLINGS = (None, "key_order", "tool_order")
+
+
+class Move(NamedTuple):
+    start: int
+    stop: int
+    chunk: int | None  # None for the tenant's own history.
+
+
+@dataclass
+class Finding:
+    """One cause, with its costliest example: the offending text, and what stands before and after it."""
+
+    kind: str
+    requests: int
+    saved_tokens: int
+    example_tokens: int
+    request: int
+    before: str
+    offending: str
+    after: str
+
+
+def mark_respelled_tools(space: Workspace) -> None:
+    """For each request, whether its tools were last sent in another order (2), or with other key order (1)."""
+    requests = space.log.requests
+    earlier = tally.earlier_rows(requests["tools_by_name"] ^ mix(requests["model"]))
+    differs = {
+        column: (earlier >= 0) & (requests[column] != requests[column][earlier]) for column in ("tools", "tools_by_key")
+    }
+    space.save("respelled", differs["tools"].astype(np.int8) + differs["tools_by_key"])
+
+
+def combine(findings: Iterable[dict[str, Any]]) -> list[Finding]:
+    """One finding for each cause, the costliest first."""
+    by_kind: dict[str, Finding] = {}
+    for fields in findings:
+        _add(by_kind, Finding(**fields))
+    return sorted(by_kind.values(), key=lambda finding: (-finding.saved_tokens, finding.kind))
+
+
+class Adviser:
+    def __init__(self, space: Workspace) -> None:
+        self._space = space
+        self._respelled = space.load("respelled")
+        self._by_kind: dict[str, Finding] = {}
+
+    def findings(self) -> list[dict[str, Any]]:
+        return [asdict(finding) for finding in self._by_kind.values()]
+
+    def consider(self, request: int, tokens: Tokens, prefix: int, earlier: int | None, moves: Sequence[Move]) -> None:
+        """Exact reuse ended at `prefix`, on the path of the tenant's request `earlier`, and blend moves the rest."""
+        log = self._space.log
+        row, moved = log.requests[request], sum(move.stop - move.start for move in moves)
+        operator_length = int(row["operator_length"])
+        if (respelling := _RESPELLINGS[self._respelled[request]]) and operator_length - prefix >= MIN_RUN:
+            self._note(
+                respelling, operator_length - prefix, request, tokens, prefix, min(prefix + _SHOWN, operator_length)
+            )
+            return
+        if moved < _MIN_TEMPLATE:
+            return
+        previous = tokens[:0] if earlier is None else log.tokens(earlier)
+        agreed = common_prefix(tokens, previous)
+        start = max(prefix, agreed)
+        stop = max(next((move.start for move in moves if move.stop > start + 1), start), start + 1)
+        published = sum(move.stop - move.start for move in moves if move.chunk is not None)
+        # A conversation that goes on whole has nothing to mend, whatever else its new turn repeats.
+        if earlier is not None and len(previous) - agreed < MIN_RUN:
+            return
+        if _is_shuffled(tokens, previous, start, stop):
+            self._note("key_order", moved, request, tokens, start, stop)
+        elif stop - start <= _SHORT_GAP and (kind := self._short_cause(tokens, start, stop)):
+            self._note(kind, moved, request, tokens, start, stop)
+        elif (
+            start < operator_length
+            and row["tools"]
+            and (earlier is None or row["tools"] != log.requests[earlier]["tools"])
+        ):
+            if (within := sum(max(min(move.stop, operator_length) - move.start, 0) for move in moves)) >= _MIN_TEMPLATE:
+                self._note("tool_choice", within, request, tokens, start, max(stop, start + _CONTEXT))
+        elif agreed > max(operator_length + _CONTEXT, MIN_RUN) and agreed >= prefix:
+            self._note("rewritten_history", moved, request, tokens, start, stop)
+        else:
+            longest = max(moves, key=lambda move: move.stop - move.start)
+            start = max(start, operator_length) if longest.start > operator_length else start
+            self._note("variable_text", published or moved, request, tokens, start, max(longest.start, stop))
+
+    def _short_cause(self, tokens: Tokens, start: int, stop: int) -> str | None:
+        around = self._space.planner.decode(tokens[max(start - _CONTEXT, 0) : stop + _CONTEXT // 2].tolist())
+        if (
+            len(_WORD.findall(self._space.planner.decode(tokens[max(start, stop - 2 * _CONTEXT) : stop].tolist())))
+            > _MOST_WORDS
+        ):
+            return None
+        return "date" if _DATE.search(around) else "id" if _ID.search(around) else None
+
+    def _note(self, kind: str, saved: int, request: int, tokens: Tokens, start: int, stop: int) -> None:
+        texts = ["", "", ""]
+        if kind not in self._by_kind or saved >= self._by_kind[kind].example_tokens:
+            spans = (max(start - 2 * _CONTEXT, 0), start), (start, min(stop, start + _SHOWN)), (stop, stop + _SHORT_GAP)
+            texts = [self._space.planner.decode(tokens[low:high].tolist()) for low, high in spans]
+            texts[1] += " …" * (stop > start + _SHOWN)
+        _add(self._by_kind, Finding(kind, 1, saved, saved, request, *texts))
+
+
+def _is_shuffled(tokens: Tokens, previous: Tokens, start: int, stop: int) -> bool:
+    """Whether a stretch holds nearly the same tokens as in the previous request, in another order."""
+    if stop - start < 6 or len(previous) < stop:
+        return False
+    ours, theirs = (np.unique(both[start:stop]) for both in (tokens, previous))
+    return len(np.setxor1d(ours, theirs)) <= 2 and len(ours) >= 5
+
+
+def _add(by_kind: dict[str, Finding], finding: Finding) -> None:
+    if other := by_kind.get(finding.kind):
+        totals = finding.requests + other.requests, finding.saved_tokens + other.saved_tokens
+        finding = max(finding, other, key=lambda each: (each.example_tokens, -each.request))
+        finding.requests, finding.saved_tokens = totals
+    by_kind[finding.kind] = finding

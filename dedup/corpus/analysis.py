@@ -1,0 +1,158 @@
+"""The stages of an analysis, in order."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass, field
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from dedup.blending import DEFAULT_REPAIR
+from dedup.corpus import advice, figures
+from dedup.corpus.mining.candidates import Candidate, mine, name_known_texts
+from dedup.corpus.mining.difference import difference
+from dedup.corpus.mining.windows import count_windows
+from dedup.corpus.prefixes import find_prefixes
+from dedup.corpus.reading import ReadOptions, ReadSummary, Record, read_records
+from dedup.corpus.savings.ledger import Ledger
+from dedup.corpus.savings.model_size import ModelSize
+from dedup.corpus.savings.replay import replay
+from dedup.corpus.scenarios import Scenario
+from dedup.corpus.tokenising import tokenise_log
+from dedup.corpus.usable import require_usable
+from dedup.corpus.verdict import caveats, verdict
+from dedup.corpus.work.runners import ProcessRunner, Progress, Runner
+from dedup.corpus.work.workspace import Workspace
+from dedup.errors import DedupError
+from dedup.licences import find_licences
+from dedup.text.loading import describe
+from dedup.vocabulary import Chunk
+
+FORMAT_VERSION = 1
+SMALL_LOG_CHARACTERS = 16_000_000  # Below this, starting workers takes longer than the work.
+PROCESS_BYTES = 256 << 20  # The interpreter and a tokenizer, before any data.
+_BYTES_PER_POPULAR_KEY = 160
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    tokenizer: str
+    chat_template: str | None = None
+    reading: ReadOptions = field(default_factory=ReadOptions)
+    min_tenants: int = 3
+    budget_tokens: int | None = None
+    repair: float = DEFAULT_REPAIR
+    model: ModelSize | None = None
+    price: float | None = None  # Of a million tokens computed.
+    existing: Sequence[Chunk] | None = None  # The public chunks of today's vocabulary.
+    memory: int = 2 << 30
+    workers: int | None = None
+    ray_address: str | None = None
+    work_folder: str | None = None
+
+
+@dataclass(frozen=True)
+class Analysis:
+    report: dict[str, Any]  # Plain data, as `--json` prints it.
+    candidates: list[Candidate]
+    unused: list[Chunk]
+    template: str  # The fingerprint of the chat template that rendered the openings.
+
+
+def analyze(logs: Sequence[str], settings: Settings, progress: Progress = lambda *_: None) -> Analysis:
+    """The prompts' tokens lie in a folder that only this user can read, until it returns."""
+    summary = ReadSummary()
+    records, is_small = _peek(read_records(logs, settings.reading, summary))
+    try:
+        with tempfile.TemporaryDirectory(prefix="dedup-", dir=settings.work_folder) as folder:
+            space = Workspace(Path(folder).resolve())
+            with closing(_start(space, settings, is_small, progress)) as runner, closing(space.vocabulary):
+                return _run(runner, records, summary, settings)
+    except OSError as error:
+        where = settings.work_folder or tempfile.gettempdir()
+        raise DedupError(
+            f"can't work in {where}: {error.strerror or error}; --work-dir names another folder"
+        ) from error
+
+
+def _peek(records: Iterator[Record]) -> tuple[Iterator[Record], bool]:
+    first, size = [], 0
+    while size <= SMALL_LOG_CHARACTERS and (record := next(records, None)):
+        first.append(record)
+        size += len(record.text)
+    return chain(first, records), size <= SMALL_LOG_CHARACTERS
+
+
+def _start(space: Workspace, settings: Settings, is_small: bool, progress: Progress) -> Runner:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    affordable = max(settings.memory // (3 * PROCESS_BYTES // 2) - 1, 1)
+    workers = settings.workers or (1 if is_small and not settings.ray_address else min(cores, affordable))
+    share = max(settings.memory // (workers + 1) - PROCESS_BYTES, 16 << 20)  # This process takes one too.
+    tokenizer = describe(settings.tokenizer)
+    tokenizer["settings"]["chat_template"] = settings.chat_template or tokenizer["settings"]["chat_template"] or CHATML
+    space.write_json("tokenizer", tokenizer)
+    limits = {"worker_bytes": share, "most_popular_keys": settings.memory // 4 // _BYTES_PER_POPULAR_KEY}
+    rules = {"reading": asdict(settings.reading), "min_tenants": settings.min_tenants, "repair": settings.repair}
+    space.write_json("settings", limits | rules)
+    if settings.ray_address:
+        from dedup.corpus.work.ray_runner import RayRunner
+
+        return RayRunner(space, workers, progress, settings.ray_address)
+    return (ProcessRunner if workers > 1 else Runner)(space, workers, progress)
+
+
+def _run(runner: Runner, records: Iterator[Record], summary: ReadSummary, settings: Settings) -> Analysis:
+    space = runner.space
+    names = tokenise_log(runner, records, summary)
+    require_usable(len(space.log), summary, settings.reading)
+    find_prefixes(runner)
+    advice.mark_respelled_tools(space)
+
+    candidates, early, min_tenants = [], [], settings.min_tenants
+    if len(names.tenants) >= min_tenants:
+        min_tenants = count_windows(runner)
+        candidates, early = (mine(runner, is_early, settings.budget_tokens) for is_early in (False, True))
+    if candidates:
+        name_known_texts(space, candidates, find_licences())
+    unused = difference(runner, candidates, settings.existing) if settings.existing else []
+
+    in_sample = replay(runner, Scenario.publish(space, "mined", _texts(candidates)), advise=True)
+    ledger = Ledger(space, in_sample)
+    report = {
+        "version": FORMAT_VERSION,
+        "tokenizer": settings.tokenizer,
+        "min_tenants": min_tenants,
+        "repair": settings.repair,
+        **figures.overview(space.log, names, summary),
+        **figures.savings(space.log, ledger, names, settings.model, settings.price),
+        "headline": _headline(runner, early, settings),
+        "advice": figures.advice_rows(space.log, advice.combine(in_sample.advice)),
+        "candidates": figures.candidate_counts(candidates, unused),
+        "sample": figures.sample(space, in_sample, candidates),
+    }
+    report["verdict"] = verdict(report)
+    report["caveats"] = caveats(report, settings.min_tenants)
+    return Analysis(report, candidates, unused, space.planner._encoder.template.fingerprint or "")
+
+
+def _headline(runner: Runner, early: list[Candidate], settings: Settings) -> dict[str, Any]:
+    """Mined on the earlier half and scored on the later: with what an import publishes, and with all approved."""
+    space, split = runner.space, runner.space.log.split
+    existing = [(chunk.text, chunk.opening) for chunk in settings.existing or ()]
+    safe = [candidate for candidate in early if not candidate.withheld]
+
+    def score(name: str, candidates: list[Candidate]) -> dict[str, Any]:
+        scenario = Scenario.publish(space, name, existing + _texts(candidates))
+        return figures.deployments(space.log, Ledger(space, replay(runner, scenario, split), split), settings.price)
+
+    imported = score("imported", safe)
+    return {**imported, "with_withheld": score("approved", early) if len(safe) < len(early) else None}
+
+
+def _texts(candidates: Sequence[Candidate]) -> list[tuple[str, bool]]:
+    return [(candidate.text, candidate.opening) for candidate in candidates]

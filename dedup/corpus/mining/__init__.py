@@ -1,0 +1,1 @@
+"""Nominates the text that several tenants send. Only the operator publishes it."""

@@ -1,0 +1,123 @@
+"""Mines a log, and describes each find so that an operator can decide on it."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+import numpy as np
+
+from dedup.corpus.hashing import prefix_keys
+from dedup.corpus.mining.proposals import Piece, propose
+from dedup.corpus.mining.sensitive import sensitive_kinds
+from dedup.corpus.mining.support import supported
+from dedup.corpus.scenarios import Scenario
+from dedup.corpus.work.runners import Runner
+from dedup.corpus.work.workspace import Workspace
+from dedup.identity import PUBLIC, chunk_id
+from dedup.tokens import MIN_RUN, TokenRun
+from dedup.vocabulary import MAX_CHUNK_CHARACTERS
+
+SYSTEM, UNKNOWN = "system", "unknown"
+_ROLE_REASONS = {
+    "user": "from a user's turn",
+    "tool": "from a tool's result",
+    "assistant": "from a model's reply",
+    SYSTEM: "from a system message within a conversation",
+}
+_TEMPLATE_CHARACTERS = 40  # An overlap this short with a neighbouring message is only the template's markers.
+
+
+@dataclass
+class Candidate:
+    id: str
+    name: str
+    text: str
+    opening: bool
+    role: str
+    tenants: int  # That sent it whole.
+    first_seen: str | None
+    tokens: int
+    stored_tokens: int  # Fewer than `tokens` for an opening that starts as another does.
+    saved_tokens: int
+    withheld: str | None  # Why an import leaves it out until it is approved.
+    status: str = "new"
+    supersedes: list[str] = field(default_factory=list)
+
+
+def mine(runner: Runner, early: bool, budget: int | None) -> list[Candidate]:
+    """By tokens saved for each token stored, within `budget` stored tokens: of the log, or of its earlier half."""
+    space = runner.space
+    pieces = propose(space, early)
+    runs = supported(
+        runner, [piece for piece in pieces if not piece.opening], space.log.split if early else len(space.log)
+    )
+    pieces = [piece for piece in pieces if piece.opening] + runs
+    candidates: dict[str, Candidate] = {}
+    stored_prefixes: set[int] = set()  # Openings that start alike share those slots.
+    room = math.inf if budget is None else budget
+    for piece in sorted(pieces, key=lambda piece: (-piece.saved / piece.stored, piece.request, piece.start)):
+        prefixes = set(prefix_keys(piece.tokens, 0).tolist()) if piece.opening and budget is not None else set()
+        cost = len(piece.tokens) - len(prefixes & stored_prefixes)
+        if cost <= room and (candidate := _describe(space, piece)) and candidate.id not in candidates:
+            candidates[candidate.id] = candidate
+            stored_prefixes |= prefixes
+            room -= cost
+    return sorted(candidates.values(), key=lambda candidate: -candidate.saved_tokens / candidate.stored_tokens)
+
+
+def name_known_texts(space: Workspace, candidates: Iterable[Candidate], known: dict[str, str]) -> None:
+    """Give a candidate the name of the known text that makes up most of it."""
+    scenario = Scenario.publish(space, "known", [(text, False) for text in known.values()])
+    published, names = scenario.published(space), list(known)
+    for candidate in candidates:
+        prompt = TokenRun(space.planner._encoder.tokenizer.encode(candidate.text))
+        shares: Counter[int] = Counter()
+        for match in published.match(prompt):
+            shares[scenario.numbers[match.chunk.id]] += match.stop - match.start
+        for number, count in shares.most_common(1):
+            if count >= len(prompt) / 2:
+                candidate.name = names[number]
+
+
+def _describe(space: Workspace, piece: Piece) -> Candidate | None:
+    decode, tokens = space.planner.decode, piece.tokens
+    # A character can be several tokens, and a run can start or end inside one.
+    low = next((at for at in range(4) if not decode(tokens[at : at + 4].tolist()).startswith("\ufffd")), 0)
+    high = next(
+        (at for at in range(4) if not decode(tokens[-at - 4 : len(tokens) - at].tolist()).endswith("\ufffd")), 0
+    )
+    tokens = tokens[low : len(tokens) - high]
+    text = decode(tokens.tolist())[:MAX_CHUNK_CHARACTERS]
+    if len(tokens) < MIN_RUN or not text:
+        return None
+    roles = [SYSTEM] if piece.is_operators else _roles(space, piece, len(text))
+    reasons = [] if piece.is_operators else [_ROLE_REASONS.get(role, "of no known role") for role in roles]
+    if piece.opening and not piece.is_operators and space.log.requests[piece.request]["operator_length"] >= MIN_RUN:
+        roles = list(dict.fromkeys([SYSTEM, *roles]))
+    reasons += [f"may hold {kind}" for kind in sensitive_kinds(text)]
+    identifier, time = chunk_id(PUBLIC, text), space.log.requests[piece.request]["time"]
+    return Candidate(
+        id=identifier,
+        name=f"{roles[-1]}-{'opening' if piece.opening else 'run'}-{identifier[:8]}",
+        text=text,
+        opening=piece.opening,
+        role="+".join(roles),
+        tenants=piece.tenants,
+        first_seen=None if np.isnan(time) else datetime.fromtimestamp(time, UTC).isoformat(timespec="seconds"),
+        tokens=len(tokens),
+        stored_tokens=min(piece.stored, len(tokens)),
+        saved_tokens=piece.saved,
+        withheld="; ".join(reasons) or None,
+    )
+
+
+def _roles(space: Workspace, piece: Piece, characters: int) -> list[str]:
+    starts = space.log.details(piece.request)["roles"]
+    low = len(space.planner.decode(space.log.tokens(piece.request)[: piece.start].tolist())) if starts else 0
+    overlaps: Counter[str] = Counter()
+    for (start, role), (stop, _) in zip(starts, [*starts[1:], (low + characters, "")], strict=False):
+        overlaps[role] += max(min(stop, low + characters) - max(start, low), 0)
+    roles = [role for role, overlap in overlaps.items() if overlap > _TEMPLATE_CHARACTERS]
+    return roles or [role for role, _ in overlaps.most_common(1)] or [UNKNOWN]

@@ -1,0 +1,65 @@
+"""Compares candidates with what is published already: which are new, which supersede a chunk, which chunks lie idle."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from dedup.corpus.hashing import BLOCK
+from dedup.corpus.mining.candidates import Candidate
+from dedup.corpus.scenarios import Scenario
+from dedup.corpus.work.log import ranges
+from dedup.corpus.work.runners import Runner
+from dedup.corpus.work.workspace import Workspace
+from dedup.tokens import TokenRun
+from dedup.vocabulary import Chunk
+
+_RECENT_SHARE = 0.1  # A chunk that was sent whole in this last part of the log is still current.
+
+
+def difference(runner: Runner, candidates: Sequence[Candidate], existing: Sequence[Chunk]) -> list[Chunk]:
+    """Sets each candidate's status, and returns the chunks that no request matched."""
+    space, lengths = runner.space, runner.space.log.requests["length"]
+    scenario = Scenario.publish(space, "existing", [(chunk.text, chunk.opening) for chunk in existing])
+    spans = ranges(lengths, int(lengths.sum(dtype="i8")) // (4 * runner.workers) + 1)
+    last_whole: dict[int, int] = {}  # For each chunk that was matched at all; -1 if never whole.
+    for rows in runner.map("checking the vocabulary", find_uses, [{"start": a, "stop": b} for a, b in spans]):
+        for number, request in rows:
+            last_whole[number] = max(last_whole.get(number, -1), request)
+    current = {number for number, request in last_whole.items() if request >= int(len(lengths) * (1 - _RECENT_SHARE))}
+    superseded = set()
+    for candidate in candidates:
+        if numbers := _compare(space, scenario, candidate, current):
+            candidate.status, candidate.supersedes = "superseding", [existing[number].id for number in numbers]
+            candidate.name = existing[numbers[0]].name or candidate.name
+            superseded.update(numbers)
+    return [chunk for number, chunk in enumerate(existing) if number not in last_whole and number not in superseded]
+
+
+def find_uses(space: Workspace, start: int, stop: int) -> list[tuple[int, int]]:
+    scenario = Scenario.load(space, "existing")
+    published = scenario.published(space)
+    last_whole: dict[int, int] = {}
+    for request in range(start, stop):
+        prompt = TokenRun(space.log.tokens(request))
+        uses = [(match.chunk, match.stop - match.start) for match in published.match(prompt)]
+        for chunk, count in (*uses, published.longest_prefix(prompt.tokens)):
+            if chunk:
+                last_whole.setdefault(number := scenario.numbers[chunk.id], -1)
+                if count >= len(chunk) - BLOCK:
+                    last_whole[number] = request
+    return list(last_whole.items())
+
+
+def _compare(space: Workspace, scenario: Scenario, candidate: Candidate, current: set[int]) -> list[int]:
+    """The chunks that the candidate is a new edition of. One that is published already gets that status."""
+    published, prompt = scenario.published(space), TokenRun(space.planner._encoder.tokenizer.encode(candidate.text))
+    matches = published.match(prompt)
+    shared: Counter[str] = Counter()
+    for match in matches:
+        shared[match.chunk.id] += match.stop - match.start
+    covered = published.longest_prefix(prompt.tokens)[1] if candidate.opening else sum(shared.values())
+    if covered >= len(prompt) - BLOCK:
+        candidate.status = "published"
+        return []
+    editions = {m.chunk.id for m in matches if shared[m.chunk.id] >= max(len(m.chunk), len(prompt)) / 2}
+    whole = {m.chunk.id for m in matches if m.stop - m.start == len(m.chunk)}  # Sent inside it, so not outdated.
+    return sorted({scenario.numbers[chunk_id] for chunk_id in editions - whole} - current)

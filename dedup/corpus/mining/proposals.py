@@ -1,0 +1,115 @@
+"""From popular keys to pieces of requests that repeat no other piece."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from dedup.corpus.hashing import BLOCK, prefix_keys
+from dedup.corpus.mining.windows import POPULAR_WINDOWS, zone_windows
+from dedup.corpus.prefixes import POPULAR_BLOCKS
+from dedup.corpus.tally import Popularity
+from dedup.corpus.work.workspace import Workspace
+from dedup.matching.history import History
+from dedup.matching.scan import Scanner
+from dedup.tokens import MIN_RUN, TokenChunk, TokenRun, Tokens, true_runs
+
+MIN_NOVELTY = 32  # What a piece must add to those before it.
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """The tokens of `request` from `start` on, which is where they were first seen."""
+
+    request: int
+    start: int
+    tokens: Tokens
+    is_operators: bool
+    opening: bool = False
+    tenants: int = 0
+    saved: int = 0  # Tokens that need not be computed, counting each tenant once, less those of building it.
+    stored: int = 0
+
+    def cut(self, low: int, high: int) -> "Piece":
+        return replace(self, start=self.start + low, tokens=self.tokens[low:high].copy(), stored=high - low)
+
+
+def propose(space: Workspace, early: bool) -> list[Piece]:
+    """The operator's own text is chosen first, so that it never depends on a piece that will be withheld."""
+    windows = Popularity(space, POPULAR_WINDOWS, early)
+    rows = windows.rows()
+    openings = _popular_prefixes(space, rows[rows["position"] < 0])
+    stretches = _popular_stretches(space, np.unique(rows["request"][rows["position"] >= 0]), windows)
+    chosen = _Chosen(space, Popularity(space, POPULAR_BLOCKS, early))
+    for is_operators in (True, False):
+        for piece in openings:
+            if piece.is_operators == is_operators:
+                chosen.consider_opening(piece)
+        for piece in stretches:
+            if piece.is_operators == is_operators:
+                chosen.consider_stretch(piece)
+    return chosen.pieces
+
+
+def _popular_prefixes(space: Workspace, rows: np.ndarray) -> list[Piece]:
+    """Longest first: the longest that each request was the first to send, and the operator's part of it."""
+    log = space.log
+    ends: dict[tuple[int, bool], tuple[int, int]] = {}
+    for row in rows[np.lexsort((rows["request"], rows["position"]))]:
+        request, length = int(row["request"]), -int(row["position"])
+        ends.setdefault((request, length <= log.requests[request]["operator_length"]), (length, int(row["tenants"])))
+    return [
+        Piece(request, 0, log.tokens(request)[:length].copy(), bool(is_operators), opening=True, tenants=tenants)
+        for (request, is_operators), (length, tenants) in ends.items()
+    ]
+
+
+def _popular_stretches(space: Workspace, requests: np.ndarray, windows: Popularity) -> list[Piece]:
+    """Most valuable first: every longest stretch of these requests in which each window is popular."""
+    log, found = space.log, {}
+    for request in requests.tolist():
+        tokens = log.tokens(request)
+        for first, keys, is_operators in zone_windows(tokens, log.requests[request]):
+            tenants = windows.tenants(keys)
+            for low, high in true_runs(tenants > 0):
+                identity = (int(keys[low:high].sum()), high - low)
+                if identity not in found:
+                    stretch = tokens[first + low : first + high + MIN_RUN - 1].copy()
+                    worth = int(tenants[low:high].sum() + tenants[low:high].min() * (MIN_RUN - 1))
+                    found[identity] = Piece(request, first + low, stretch, is_operators, saved=worth)
+    return sorted(found.values(), key=lambda piece: -piece.saved)
+
+
+class _Chosen:
+    def __init__(self, space: Workspace, blocks: Popularity) -> None:
+        self.pieces: list[Piece] = []
+        self._log, self._blocks = space.log, blocks
+        self._prefixes: set[int] = set()
+        self._index: History[TokenChunk] = History(1 << 62)
+
+    def consider_opening(self, piece: Piece) -> None:
+        """Openings that start alike share those slots, so only the rest counts."""
+        keys = prefix_keys(piece.tokens, int(self._log.requests[piece.request]["model"]))[BLOCK - 1 :: BLOCK]
+        shared = sum(key in self._prefixes for key in keys.tolist())
+        stored = len(piece.tokens) - shared * BLOCK
+        if stored >= MIN_NOVELTY:
+            self._prefixes.update(keys.tolist())
+            sent = int(self._blocks.tenants(keys[shared:]).sum()) * BLOCK + len(piece.tokens) % BLOCK * piece.tenants
+            self._add(replace(piece, saved=sent - stored, stored=stored))
+
+    def consider_stretch(self, piece: Piece) -> None:
+        for low, high in self._uncovered(piece.tokens):
+            if high - low >= MIN_NOVELTY:
+                low = max(min(low, high - MIN_RUN), 0)  # Long enough to match, with what stands before it.
+                self._add(piece.cut(low, max(high, low + MIN_RUN)))
+
+    def _uncovered(self, tokens: Tokens) -> Iterator[tuple[int, int]]:
+        start = 0
+        for match in Scanner(self._index, TokenRun(tokens)).matches(0, len(tokens)):
+            yield start, match.start
+            start = match.stop
+        yield start, len(tokens)
+
+    def _add(self, piece: Piece) -> None:
+        self._index.add(TokenChunk(str(len(self.pieces)), piece.tokens))
+        self.pieces.append(piece)

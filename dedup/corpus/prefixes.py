@@ -1,0 +1,75 @@
+"""What a prefix cache would hit, for each tenant alone and for all together, and which prefixes are popular."""
+
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from dedup.corpus import tally
+from dedup.corpus.hashing import BLOCK, prefix_keys
+from dedup.corpus.work.log import ranges
+from dedup.corpus.work.runners import Runner
+from dedup.corpus.work.shuffle import Shuffle
+from dedup.corpus.work.workspace import Workspace
+
+CACHES = ("isolated", "pooled")
+POPULAR_BLOCKS = "popular-blocks"
+# A request's blocks `start:stop` were last used by the request `earlier`.
+HIT = np.dtype([("request", "i4"), ("start", "i4"), ("stop", "i4"), ("earlier", "i4")])
+_BLOCK_HIT = np.dtype([("request", "i4"), ("position", "i4"), ("isolated", "i4"), ("pooled", "i4")])
+
+
+def find_prefixes(runner: Runner) -> None:
+    """Saves, for each cache, its `CACHE-hits` in order of request, and each request's `CACHE-reused` tokens."""
+    space, lengths = runner.space, runner.space.log.requests["length"]
+    spans = ranges(lengths // BLOCK + 8, space.rows_at_once // 4)
+    by_key, by_request = Shuffle("blocks", len(spans), len(spans)), Shuffle("hits", len(spans), len(spans))
+    runner.map("hashing prefixes", write_blocks, tally.range_calls(by_key, spans))
+    shuffles = {"by_key": asdict(by_key), "by_request": asdict(by_request), "stops": [stop for _, stop in spans]}
+    runner.map("comparing prefixes", link_blocks, [{**shuffles, "part": part} for part in range(len(spans))])
+    by_key.discard(space)
+    runner.map("joining hits", join_hits, [{"shuffle": asdict(by_request), "part": n} for n in range(len(spans))])
+    by_request.discard(space)
+    tally.gather_popular(space, POPULAR_BLOCKS, len(spans))
+    for cache in CACHES:
+        hits = np.concatenate([space.load(f"{cache}-hits-{part}") for part in range(len(spans))])
+        blocks = np.zeros(len(lengths), dtype=np.int32)
+        np.maximum.at(blocks, hits["request"], hits["stop"])
+        space.save(f"{cache}-hits", hits)
+        space.save(f"{cache}-reused", np.minimum(blocks * BLOCK, lengths - 1))  # The last token is always computed.
+
+
+def write_blocks(space: Workspace, shuffle: dict[str, Any], writer: int, start: int, stop: int) -> None:
+    log, parts = space.log, []
+    for request in range(start, stop):
+        keys = prefix_keys(log.tokens(request), int(log.requests[request]["model"]))[BLOCK - 1 :: BLOCK]
+        parts.append(tally.sightings(keys, request, np.arange(len(keys))))
+    tally.write_sightings(space, Shuffle(**shuffle), writer, parts)
+
+
+def link_blocks(
+    space: Workspace, by_key: dict[str, Any], by_request: dict[str, Any], stops: list[int], part: int
+) -> None:
+    rows = Shuffle(**by_key).read(space, part, tally.SIGHTING)
+    hits = np.empty(len(rows), dtype=_BLOCK_HIT)
+    hits["request"], hits["position"] = rows["request"], rows["position"]
+    for cache, keys in (("isolated", tally.owners_keys(rows, space.log)), ("pooled", rows["key"].copy())):
+        earlier = tally.earlier_rows(keys)
+        hits[cache] = np.where(earlier >= 0, rows["request"][earlier], -1)
+    firsts = rows[hits["isolated"] < 0]
+    space.save(f"{POPULAR_BLOCKS}-part-{part}", tally.popular(firsts, space.log, space.settings["min_tenants"]))
+    hits = hits[hits["pooled"] >= 0]
+    Shuffle(**by_request).write(space, part, hits, np.searchsorted(stops, hits["request"], side="right"))
+
+
+def join_hits(space: Workspace, shuffle: dict[str, Any], part: int) -> None:
+    blocks = Shuffle(**shuffle).read(space, part, _BLOCK_HIT)
+    blocks = blocks[np.argsort(blocks["request"].astype(np.int64) << 32 | blocks["position"])]
+    for cache in CACHES:
+        rows = blocks[blocks[cache] >= 0]
+        pairs = rows["request"].astype(np.int64) << 32 | rows[cache]
+        starts, ends = np.diff(pairs, prepend=-1) != 0, np.diff(pairs, append=-1) != 0
+        hits = np.empty(int(starts.sum()), dtype=HIT)
+        hits["request"], hits["earlier"] = rows["request"][starts], rows[cache][starts]
+        hits["start"], hits["stop"] = rows["position"][starts], rows["position"][ends] + 1
+        space.save(f"{cache}-hits-{part}", hits)

@@ -1,0 +1,84 @@
+"""Writes report.html, report.json, tenants.csv and candidates.jsonl."""
+
+import csv
+import io
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, StrictUndefined
+
+from dedup.corpus.analysis import Analysis
+from dedup.corpus.report import words
+from dedup.corpus.report.chart import curve_chart
+from dedup.errors import DedupError
+from dedup.exchange import FORMAT_VERSION
+from dedup.identity import PUBLIC
+
+CANDIDATES = "candidates.jsonl"
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def prepare_folder(folder: Path) -> None:
+    """Before the work, so that a wrong folder costs nothing."""
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise DedupError(f"can't create the folder {folder}: {error.strerror}") from error
+
+
+def write_files(analysis: Analysis, folder: Path) -> list[Path]:
+    """Each is readable by its owner alone, and replaces an earlier one only once it is whole."""
+    contents = {
+        "report.html": page(analysis),
+        "report.json": json.dumps(analysis.report, indent=1) + "\n",
+        "tenants.csv": _csv(analysis.report["by_tenant"]),
+    }
+    if not analysis.report.get("redacted"):
+        contents[CANDIDATES] = "".join(json.dumps(entry) + "\n" for entry in _entries(analysis))
+    for name, content in contents.items():
+        draft = folder / f".{name}.part"
+        try:
+            with os.fdopen(os.open(draft, os.O_CREAT | os.O_WRONLY | os.O_TRUNC, 0o600), "wb") as file:
+                file.write(content.encode("utf-8", "backslashreplace"))
+            draft.replace(folder / name)
+        except OSError as error:
+            raise DedupError(f"can't write {folder / name}: {error.strerror}") from error
+    return [folder / name for name in contents]
+
+
+def page(analysis: Analysis) -> str:
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    environment.filters.update(number="{:,}".format, share="{:.1%}".format, size=words.size, money=words.money)
+    template = environment.from_string((Path(__file__).parent / "report.html").read_text(encoding="utf-8"))
+    chart = curve_chart(analysis.report["curve"])
+    return template.render(r=analysis.report, candidates=analysis.candidates, chart=chart, words=words)
+
+
+def _entries(analysis: Analysis) -> Iterator[dict[str, Any]]:
+    for candidate in analysis.candidates:
+        if candidate.status != "published":
+            template = analysis.template if candidate.opening and candidate.role != "unknown" else None
+            fields = asdict(candidate)
+            text = fields.pop("text")  # Last, so that a line starts with what a reader decides by.
+            yield {"version": FORMAT_VERSION, **fields, "scope": PUBLIC, "template": template, "text": text}
+    for chunk in analysis.unused:
+        yield {"version": FORMAT_VERSION, "id": chunk.id, "name": chunk.name, "status": "unused"}
+
+
+def _csv(rows: list[dict[str, Any]]) -> str:
+    out = io.StringIO()
+    writer = csv.writer(out)
+    writer.writerow(rows[0])
+    writer.writerows(map(_as_text, row.values()) for row in rows)
+    return "\ufeff" + out.getvalue()  # Spreadsheets take the mark to mean UTF-8.
+
+
+def _as_text(cell: object) -> object:
+    is_formula = isinstance(cell, str) and (
+        cell.startswith(_FORMULA_STARTS) or cell.lstrip().startswith(_FORMULA_STARTS)
+    )
+    return f"'{cell}" if is_formula else cell

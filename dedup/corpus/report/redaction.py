@@ -1,0 +1,21 @@
+"""An analysis without anything that came from the log's text."""
+
+import copy
+from dataclasses import replace
+
+from dedup.corpus.analysis import Analysis
+
+
+def redacted(analysis: Analysis) -> Analysis:
+    """Prompts go, and tenants become numbers. Figures and the names of fields, files and models stay."""
+    report = copy.deepcopy(analysis.report)
+    for number, row in enumerate(report["by_tenant"], 1):
+        row["tenant"] = row["tenant"] and f"tenant {number}"
+    for advice in report["advice"]:
+        advice["example"] |= dict.fromkeys(("before", "offending", "after"))
+    for segment in report["sample"]:
+        segment["text"] = None
+    for bad in report["reading"]["bad"]:
+        bad["reason"] = bad["reason"].partition(":")[0]  # A template's own message may quote the prompt.
+    report["redacted"] = True
+    return replace(analysis, report=report, candidates=[replace(c, text="") for c in analysis.candidates])

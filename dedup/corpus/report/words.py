@@ -1,0 +1,38 @@
+"""How a report words its figures, in the terminal and on the page."""
+
+POLICY_NAMES = {
+    "isolated_prefix": "isolated prefix cache",
+    "pooled_prefix": "pooled prefix cache (leaks)",
+    "exact": "exact",
+    "blend": "blend",
+}
+DEPLOYMENTS = {
+    "isolated_prefix": "the baseline",
+    "pooled_prefix": "unsafe between tenants",
+    "exact": "vLLM or the embedded engine",
+    "blend": "the embedded engine",
+}
+
+
+def size(count: float) -> str:
+    """In bytes."""
+    for unit in ("KiB", "MiB", "GiB"):
+        count /= 1024
+        if count < 1024:
+            return f"{count:,.1f} {unit}"
+    return f"{count / 1024:,.1f} TiB"
+
+
+def short(count: float) -> str:
+    for limit, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if count >= limit:
+            return f"{count / limit:.3g}{suffix}"
+    return f"{count:.3g}"
+
+
+def money(amount: float) -> str:
+    return f"{amount:,.2f}" if amount >= 1 else f"{amount:.4f}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,1 @@
+"""What each kind of cache would compute and store on a log."""

@@ -1,0 +1,103 @@
+"""Turns a replay into tokens computed and stored under each policy, for each request and for each size of cache."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dedup.corpus import tally
+from dedup.corpus.hashing import BLOCK, prefix_keys
+from dedup.corpus.savings import lru
+from dedup.corpus.savings.replay import MODES, Replay, repaired
+from dedup.corpus.work.workspace import Workspace
+
+POLICIES = ("isolated_prefix", "pooled_prefix", "exact", "blend")
+AFTER_REPAIR = "blend_after_repair"
+
+
+@dataclass(frozen=True)
+class _Builds:
+    built: np.ndarray  # For each request, the published tokens that it was the first to need.
+    used: np.ndarray  # For each request, the published slots that it used.
+    touches: np.ndarray
+
+
+class Ledger:
+    """Counts the requests from `first` on. A chunk is paid for once for each model, by the first request to need it."""
+
+    def __init__(self, space: Workspace, replay: Replay, first: int = 0) -> None:
+        self._space, self._replay, self._first = space, replay, first
+        lengths = space.log.requests["length"].astype(np.int64)
+        self._outcomes = np.zeros(len(lengths), dtype=replay.outcomes.dtype)
+        self._outcomes[replay.outcomes["request"]] = replay.outcomes
+        uses = replay.uses[replay.uses["request"] >= first]
+        self._builds = {"exact": self._pay_for(uses[uses["is_prefix"]]), "blend": self._pay_for(uses)}
+
+        exact, moved = lengths - self._outcomes["prefix"], self._outcomes["moved"]
+        share = space.settings["repair"]
+        self.own = {  # For each request, without builds.
+            "isolated_prefix": lengths - space.load("isolated-reused"),
+            "pooled_prefix": lengths - space.load("pooled-reused"),
+            "exact": exact,
+            "blend": exact - self._outcomes["matched"],
+            AFTER_REPAIR: exact - moved + repaired(moved, share),
+        }
+        self._blend_slots = exact - moved + np.ceil(moved * share)
+
+    def built(self, policy: str) -> int:
+        builds = self._builds.get("blend" if policy == AFTER_REPAIR else policy)
+        return int(builds.built.sum()) if builds else 0
+
+    def computed(self, policy: str) -> int:
+        return int(self.own[policy][self._first :].sum()) + self.built(policy)
+
+    def stored(self, policy: str) -> int:
+        """The slots that it takes to keep everything."""
+        return int(self._blend_slots.sum()) + self.built(policy) if policy == "blend" else self.computed(policy)
+
+    def curve(self, policy: str, sizes: Sequence[int]) -> list[int]:
+        """Tokens computed, after repair, with a cache of each size."""
+        touches, used = self._traffic(policy)
+        unlimited = self.computed(AFTER_REPAIR if policy == "blend" else policy)
+        return [unlimited + round(lost) for lost in lru.lost_tokens(touches, used, sizes)]
+
+    def _traffic(self, policy: str) -> tuple[np.ndarray, np.ndarray]:
+        requests = self._space.log.requests
+        hits = self._space.load("pooled-hits" if policy == "pooled_prefix" else "isolated-hits")
+        if policy not in MODES:
+            slots = (hits["stop"] - hits["start"]) * BLOCK
+            return lru.touches(hits["request"], hits["earlier"], slots, slots), requests["length"] // BLOCK * BLOCK
+        slots, builds = self._replay.own_slots[policy], self._builds[policy]
+        parts = [lru.touches(hits["request"], hits["earlier"], slots, slots), builds.touches]
+        if policy == "blend":  # History is taken to last as long as the tenant's previous request does.
+            previous = tally.earlier_rows(requests["owner"].astype(np.uint64))
+            saved = self._outcomes["from_history"] * (1 - self._space.settings["repair"])
+            moving = np.flatnonzero((saved > 0) & (previous >= 0))
+            parts.append(lru.touches(moving, previous[moving], 0, saved[moving]))
+        return np.concatenate(parts), self._outcomes[policy] + builds.used
+
+    def _pay_for(self, uses: np.ndarray) -> _Builds:
+        """Built forms that start alike share those slots, as in the engine's tree: each prefix is one slot."""
+        scenario, count = self._replay.scenario, len(self._space.log)
+        chunks = {scenario.numbers[chunk.id]: chunk for chunk in scenario.published(self._space)}
+        pairs = list(
+            zip(self._space.log.requests["model"][uses["request"]].tolist(), uses["chunk"].tolist(), strict=True)
+        )
+        keys = {pair: prefix_keys(chunks[pair[1]].built_tokens(), pair[0]) for pair in dict.fromkeys(pairs)}
+        distinct = np.unique(np.concatenate([np.empty(0, dtype=np.uint64), *keys.values()]))
+        slots_of = {pair: np.searchsorted(distinct, prefixes) for pair, prefixes in keys.items()}
+
+        last_use, built, used = np.full(len(distinct), -1), np.zeros(count, dtype=np.int64), np.zeros(count)
+        rows = []
+        for pair, (request, _, length, _) in zip(pairs, uses.tolist(), strict=True):
+            slots = slots_of[pair][: max(length, 0)]
+            before = last_use[slots]
+            last_use[slots] = request
+            starts = np.flatnonzero(np.diff(before, prepend=-2))
+            for earlier, size in zip(before[starts].tolist(), np.diff(starts, append=len(slots)).tolist(), strict=True):
+                used[request] += size * (earlier != request)
+                if earlier < 0:
+                    built[request] += size
+                elif earlier != request:
+                    rows.append((request, earlier, size, size))
+        return _Builds(built, used, np.array(rows, dtype=lru.TOUCH))

@@ -1,0 +1,48 @@
+"""How much memory a model's KV and weights take, from its config.json alone."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download
+
+from dedup.errors import DedupError
+from dedup.files import read_text
+from dedup.text.loading import load_failure
+
+BYTES_PER_VALUE = 2  # Served in 16 bits.
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    name: str
+    kv_bytes_per_token: int
+    weight_bytes: int  # An estimate, for a decoder with gated feed-forward layers.
+
+
+def model_size(model: str) -> ModelSize:
+    """`model` is a Hugging Face name, a folder, or a config.json."""
+    path = Path(model) / "config.json" if Path(model).is_dir() else Path(model)
+    try:
+        text = read_text(path if Path(model).exists() else hf_hub_download(model, "config.json"), 10_000_000)
+        config = json.loads(text)
+    except (OSError, ValueError) as error:
+        raise load_failure("config of", model, error) from error
+    try:
+        return _from_config(model, config.get("text_config") or config)
+    except (KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
+        raise DedupError(f"the config of {model} does not give the sizes of a decoder: {error!r}") from error
+
+
+def _from_config(name: str, config: dict[str, Any]) -> ModelSize:
+    layers, width, heads = (int(config[key]) for key in ("num_hidden_layers", "hidden_size", "num_attention_heads"))
+    kv_heads, head_size = config.get("num_key_value_heads") or heads, config.get("head_dim") or width // heads
+    values = 2 * kv_heads * head_size
+    if config.get("kv_lora_rank"):  # Latent attention caches one compressed vector.
+        values = config["kv_lora_rank"] + config.get("qk_rope_head_dim", 0)
+    experts = config.get("num_local_experts") or config.get("num_experts") or config.get("n_routed_experts") or 1
+    inner = config.get("moe_intermediate_size") or config.get("intermediate_size") or 4 * width
+    layer = width * (2 * (heads + kv_heads) * head_size + 3 * inner * experts)
+    embeddings = config.get("vocab_size", 0) * width * (1 if config.get("tie_word_embeddings", True) else 2)
+    return ModelSize(name, layers * values * BYTES_PER_VALUE, (layers * layer + embeddings) * BYTES_PER_VALUE)

@@ -1,0 +1,36 @@
+"""A set of chunks to try a log against."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from dedup.corpus.work.workspace import Workspace
+from dedup.errors import ShortChunkWarning
+from dedup.identity import tenant_scope
+from dedup.published import Published
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """Its chunks are private to a tenant of its name, so that one planner serves every scenario."""
+
+    name: str
+    numbers: dict[str, int]  # From a chunk's ID in this scenario to its place in the list that was published.
+
+    @classmethod
+    def publish(cls, space: Workspace, name: str, chunks: Sequence[tuple[str, bool]]) -> Self:
+        """Each chunk is its text, and whether it is an opening."""
+        with warnings.catch_warnings(action="ignore", category=ShortChunkWarning), space.vocabulary.transaction():
+            ids = [
+                space.vocabulary.publish(text, scope=tenant_scope(name), opening=opening) for text, opening in chunks
+            ]
+        space.write_json(f"scenario-{name}", {chunk_id: number for number, chunk_id in enumerate(ids)})
+        return cls.load(space, name)
+
+    @classmethod
+    def load(cls, space: Workspace, name: str) -> Self:
+        return cls(name, space.read_json(f"scenario-{name}"))
+
+    def published(self, space: Workspace) -> Published:
+        return space.planner._catalog.for_tenant(self.name, wait=True)

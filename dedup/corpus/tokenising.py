@@ -1,0 +1,146 @@
+"""The first stage: reads the logs once, and leaves their tokens in the workspace in order of time."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count, takewhile
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from dedup.corpus.reading import LoggedRequest, ReadOptions, ReadSummary, Record, parse_record
+from dedup.corpus.work.log import REQUEST, tokens_file
+from dedup.corpus.work.runners import Runner
+from dedup.corpus.work.workspace import Workspace
+from dedup.errors import PromptError
+from dedup.text.encoder import PromptEncoder
+from dedup.tokens import Tokens, common_prefix
+
+BATCH_CHARACTERS = 4_000_000
+_MEMO = "log"  # Nobody can time an analysis, so all tenants share one memo of tokenised text.
+
+
+@dataclass(frozen=True)
+class Names:
+    """What the numbers in the log's `tenant` and `model` columns stand for. None is a request that names none."""
+
+    tenants: list[str | None]
+    models: list[str | None]
+
+
+def tokenise_log(runner: Runner, records: Iterable[Record], summary: ReadSummary) -> Names:
+    space = runner.space
+    tenants: dict[str | None, int] = {}
+    models: dict[str | None, int] = {}
+    parts = [np.empty(0, dtype=REQUEST)]
+    for batch, result in enumerate(runner.map("reading", tokenise_batch, _batches(space, records))):
+        summary.merge(ReadSummary.from_dict(result["summary"]))
+        rows = space.load(f"batch-{batch}").copy()
+        for column, numbers in (("tenant", tenants), ("model", models)):
+            renumbered = [numbers.setdefault(name, len(numbers)) for name in result[column]]
+            rows[column] = np.array(renumbered, dtype=np.int32)[rows[column]]
+        parts.append(rows)
+    space.discard("batch-*")
+    space.discard("records-*")
+    requests = np.concatenate(parts)
+    requests = requests[time_order(requests["time"])]
+    requests["owner"] = np.unique(requests["model"].astype(np.int64) << 32 | requests["tenant"], return_inverse=True)[1]
+    space.save("requests", requests)
+    return Names(list(tenants), list(models))
+
+
+def time_order(times: np.ndarray) -> np.ndarray:
+    """A request without a time (NaN) stays behind the one that it followed in the log."""
+    dated = np.maximum.accumulate(np.where(np.isnan(times), 0, np.arange(len(times))))
+    return np.argsort(np.nan_to_num(times[dated], nan=-np.inf), kind="stable")
+
+
+def tokenise_batch(
+    space: Workspace, batch: int, files: list[str], lines: list[int], sizes: list[int]
+) -> dict[str, Any]:
+    options, summary, encoder = ReadOptions(**space.settings["reading"]), ReadSummary(), space.planner._encoder
+    tenants: dict[str | None, int] = {}
+    models: dict[str | None, int] = {}
+    rows = []
+    with (space.folder / f"records-{batch}").open("rb") as records, tokens_file(space.folder, batch).open("wb") as out:
+        for file, line, size in zip(files, lines, sizes, strict=True):
+            record = Record(file, line, records.read(size).decode("utf-8", "surrogatepass"))
+            for request in parse_record(record, options, summary):
+                try:
+                    tokens, operator_length, roles = _encode(encoder, request)
+                except PromptError as error:
+                    summary.reject(request.file, request.line, str(error), options)
+                    continue
+                names = [_tool_name(tool) for tool in request.tools or ()]
+                details = json.dumps({"file": request.file, "line": request.line, "roles": roles, "tools": names})
+                time = np.nan if request.timestamp is None else request.timestamp
+                who = tenants.setdefault(request.tenant, len(tenants)), models.setdefault(request.model, len(models))
+                place = batch, out.tell(), len(details)
+                hashes = xxh3_64_intdigest(tokens.data), *_tool_hashes(request.tools)
+                rows.append((time, *who, 0, len(tokens), operator_length, *place, *hashes))
+                out.write(tokens.data)
+                out.write(details.encode())
+    space.save(f"batch-{batch}", np.array(rows, dtype=REQUEST))
+    (space.folder / f"records-{batch}").unlink()
+    return {"summary": summary.to_dict(), "tenant": list(tenants), "model": list(models)}
+
+
+def _batches(space: Workspace, records: Iterable[Record]) -> Iterator[dict[str, Any]]:
+    remaining = iter(records)
+    for batch in count():
+        call: dict[str, Any] = {"batch": batch, "files": [], "lines": [], "sizes": []}
+        with (space.folder / f"records-{batch}").open("wb") as file:
+            while file.tell() < BATCH_CHARACTERS and (record := next(remaining, None)):
+                call["files"].append(record.file)
+                call["lines"].append(record.line)
+                call["sizes"].append(file.write(record.text.encode("utf-8", "surrogatepass")))
+        if not call["sizes"]:
+            return
+        yield call
+
+
+def _encode(encoder: PromptEncoder, request: LoggedRequest) -> tuple[Tokens, int, list[tuple[int, str]]]:
+    """The tokens, how many of the first are the operator's own, and where each role starts in the text."""
+    prompt: Any = request.prompt
+    if isinstance(prompt, str) or not prompt or not isinstance(prompt[0], dict):
+        return encoder.encode(prompt, None, _MEMO), 0, []
+    text = encoder.template.render(prompt, request.tools)
+    if encoder.template.needs_own_encoding:
+        tokens = encoder.encode(prompt, request.tools, _MEMO)
+    else:
+        tokens = encoder.encode(text, None, _MEMO)
+    system = list(takewhile(lambda message: message["role"] == "system", prompt))
+    opening = encoder.template.opening(system, request.tools)
+    operator_length = common_prefix(tokens, encoder.encode(opening, None, _MEMO)) if opening else 0
+    return (
+        tokens,
+        operator_length,
+        _role_starts(text, len(opening) if text.startswith(opening) else 0, prompt[len(system) :]),
+    )
+
+
+def _role_starts(text: str, start: int, messages: Sequence[dict[str, Any]]) -> list[tuple[int, str]]:
+    """For display only. Roles come from the messages: markers that someone quotes in the text mean nothing."""
+    starts = []
+    for message in messages:
+        starts.append((start, message["role"]))
+        content = (message.get("content") or "").strip()
+        found = text.find(content[:64], start)
+        start = found + len(content) if found >= 0 else start
+    return starts
+
+
+def _tool_name(tool: dict[str, Any]) -> str:
+    function = tool.get("function")
+    return str((function if isinstance(function, dict) else tool).get("name", ""))
+
+
+def _tool_hashes(tools: list[dict[str, Any]] | None) -> tuple[int, int, int]:
+    if not tools:
+        return 0, 0, 0
+    by_key = [json.dumps(tool, sort_keys=True) for tool in tools]
+    as_sent, keyed, named = (
+        xxh3_64_intdigest(text.encode()) for text in (json.dumps(tools), "".join(by_key), "".join(sorted(by_key)))
+    )
+    return as_sent, keyed, named

@@ -1,0 +1,1 @@
+"""Runs an analysis as tasks over a folder of files, so that it streams, spills, and spreads over cores or machines."""

@@ -1,0 +1,71 @@
+"""A tokenised log: one small row for each request in memory, and the tokens on disk."""
+
+import json
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dedup.tokens import TOKEN_BYTES, Tokens
+
+REQUEST = np.dtype(
+    [
+        ("time", "f8"),  # NaN where the log has none.
+        ("tenant", "i4"),
+        ("model", "i4"),
+        ("owner", "i4"),  # One for each pair of tenant and model: whose cache it is.
+        ("length", "i4"),
+        ("operator_length", "i4"),  # The leading tokens that system messages, tools and the template account for.
+        ("batch", "i4"),
+        ("offset", "i8"),
+        ("details_size", "i4"),
+        ("digest", "u8"),
+        ("tools", "u8"),  # Hashes of the tools: as sent, with their keys sorted, and with the list sorted too.
+        ("tools_by_key", "u8"),
+        ("tools_by_name", "u8"),
+    ]
+)
+
+
+def tokens_file(folder: Path, batch: int) -> Path:
+    return folder / f"tokens-{batch}"
+
+
+@dataclass(frozen=True)
+class Log:
+    """`requests` are in order of time, and a request is known by its number in that order."""
+
+    folder: Path
+    requests: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.requests)
+
+    @property
+    def split(self) -> int:
+        """The headline is mined on the requests before this one, and scored on the rest."""
+        return len(self) // 2
+
+    def tokens(self, request: int) -> Tokens:
+        row = self.requests[request]
+        return np.frombuffer(self._read(row, 0, row["length"] * TOKEN_BYTES), dtype=np.int32)
+
+    def details(self, request: int) -> dict[str, Any]:
+        """Its `file` and `line`, the names of its `tools`, and `roles`: where each message starts, in characters."""
+        row = self.requests[request]
+        details: dict[str, Any] = json.loads(self._read(row, row["length"] * TOKEN_BYTES, row["details_size"]))
+        return details
+
+    def _read(self, row: np.void, start: int, size: int) -> bytes:
+        with tokens_file(self.folder, row["batch"]).open("rb") as file:
+            file.seek(int(row["offset"]) + int(start))
+            return file.read(size)
+
+
+def ranges(weights: np.ndarray, limit: int) -> list[tuple[int, int]]:
+    """Consecutive (start, stop) whose weights add up to about `limit`."""
+    bucket = (np.cumsum(weights, dtype=np.int64) - weights) // limit
+    edges = [0, *(np.flatnonzero(np.diff(bucket)) + 1).tolist(), len(weights)]
+    return list(pairwise(edges)) if len(weights) else []

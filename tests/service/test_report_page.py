@@ -1,0 +1,69 @@
+"""The report in a real browser."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+import corpora
+
+HOSTILE = "</pre><script>document.title='taken'</script><img src=x onerror=\"document.title='taken'\">"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if chromium is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium on the PATH")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
+
+
+@pytest.fixture
+def show(browser, dedup, smol):
+    def open_report(*options):
+        dedup("analyze", *options, "--tokenizer", smol, "--out", "out")
+        page, requests = browser.new_page(), []
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(Path("out/report.html").resolve().as_uri())
+        assert requests == [page.url]
+        return page, json.loads(Path("out/report.json").read_text())
+
+    return open_report
+
+
+def test_the_page_shows_the_figures_charts_chunks_and_a_coloured_prompt(show):
+    page, report = show("--sample")
+    assert page.inner_text("#verdict") == report["verdict"]["text"]
+    computed = list(report["headline"]["computed_tokens"].values())
+    assert page.locator("#headline td:nth-child(2)").all_inner_texts() == [f"{count:,}" for count in computed]
+    widths = [bar.bounding_box()["width"] for bar in page.locator("#headline .bar i").all()]
+    assert [width / max(widths) for width in widths] == pytest.approx([c / max(computed) for c in computed], abs=0.01)
+    isolated, blend = (
+        page.locator(f"g.{policy} circle").last.bounding_box() for policy in ("isolated_prefix", "blend")
+    )
+    assert blend["y"] > isolated["y"] + 50
+
+    chunk = page.locator("details").first
+    assert not chunk.locator("pre").is_visible()
+    chunk.locator("summary").click()
+    assert "support assistant" in chunk.locator("pre").inner_text()
+    colour = "span => getComputedStyle(span).backgroundColor"
+    assert len({page.locator(f"#sample .{kind}").first.evaluate(colour) for kind in ("published", "literal")}) == 2
+    assert page.locator("#tenants tr").count() == report["tenants"] + 1
+    page.set_viewport_size({"width": 380, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 380
+
+
+def test_logged_text_stays_text(show):
+    prompt = f"{HOSTILE}\n{corpora.system_prompt('code-review')}"
+    rows = [{"tenant": f"{HOSTILE}{n}", "model": HOSTILE, "prompt": f"{n}{HOSTILE}{n} {prompt}"} for n in range(4)]
+    Path("<b>log.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows) + HOSTILE)
+    page, _ = show("<b>log.jsonl")
+    assert page.locator("script, img").count() == 0
+    assert page.title().startswith("token-dedup")
+    assert HOSTILE in page.inner_text("#sample")
+    assert HOSTILE in page.inner_text("#tenants")
+    assert "<b>log.jsonl, line 5" in page.inner_text("body")
