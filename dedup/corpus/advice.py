@@ -124,7 +124,7 @@ class Adviser:
         elif agreed > max(operator_length + _CONTEXT, MIN_RUN) and agreed >= prefix:
             self._note("rewritten_history", moved, request, tokens, start, stop)
         else:
-            longest = max(moves, key=lambda move: move.stop - move.start)
+            longest = max(moves, key=lambda move: (move.chunk is not None, move.stop - move.start))
             start = max(start, operator_length) if longest.start > operator_length else start
             self._note("variable_text", published or moved, request, tokens, start, max(longest.start, stop))
 

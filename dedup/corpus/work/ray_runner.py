@@ -3,10 +3,9 @@
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from typing import Any
-from unittest.mock import patch
 
 from dedup.corpus.work.runners import Progress, Runner, perform_in_worker
 from dedup.corpus.work.workspace import Workspace
@@ -20,7 +19,7 @@ class RayRunner(Runner):
     def __init__(self, space: Workspace, workers: int, progress: Progress, address: str) -> None:
         super().__init__(space, workers, progress)
         self._cleanup = ExitStack()
-        self._cleanup.enter_context(patch.dict(os.environ, _environment(space, address)))
+        self._cleanup.enter_context(_with_variables(_environment(space, address)))
         try:
             self._ray = self._connect(address)
         except DedupError:
@@ -55,6 +54,18 @@ class RayRunner(Runner):
 
 def _perform_row(row: dict[str, Any]) -> dict[str, Any]:
     return {"number": row["number"], "outcome": perform_in_worker(str(row["folder"]), str(row["message"]))}
+
+
+@contextmanager
+def _with_variables(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 def _environment(space: Workspace, address: str) -> dict[str, str]:

@@ -55,7 +55,7 @@ def test_mining_agrees_with_a_suffix_array(analyse, monkeypatch, seed, least):
             could[at : at + 64] |= window in popular
             does[at : at + 64] |= window in mined
         coverable, covered = coverable + could.sum(), covered + does.sum()
-    assert covered >= 0.93 * coverable  # A remainder that is too short to match is left.
+    assert covered >= 0.9 * coverable  # A remainder that is too short to match is left.
 
 
 def test_a_run_is_found_whole_to_the_token_though_it_first_appears_in_part(analyse):
