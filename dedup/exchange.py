@@ -62,6 +62,8 @@ def import_file(
                 if line.strip():
                     try:
                         importer.apply(json.loads(line))
+                    except json.JSONDecodeError as error:
+                        raise DedupError(f"{path}, line {number} is not one JSON object: {error.msg}") from error
                     except (ValueError, RecursionError) as error:
                         raise DedupError(f"{path}, line {number}: {error}") from error
             importer.finish(path)
