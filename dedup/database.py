@@ -19,6 +19,13 @@ _SCHEMA = (
     "CREATE TABLE members (group_name TEXT NOT NULL, tenant TEXT NOT NULL, PRIMARY KEY (group_name, tenant))",
     # For each of the last imports: a chunk's row as JSON (NULL if it was absent), or a membership that it added.
     "CREATE TABLE undo (import INTEGER NOT NULL, chunk TEXT, before TEXT)",
+    "CREATE TABLE tenants (name TEXT PRIMARY KEY, created_at REAL NOT NULL)",
+    # A key with no tenant is the admin's.
+    """CREATE TABLE keys (
+        hash TEXT PRIMARY KEY, tenant TEXT, prefix TEXT NOT NULL, created_at REAL NOT NULL, expires_at REAL)""",
+    """CREATE TABLE audit (
+        id INTEGER PRIMARY KEY, at REAL NOT NULL, actor TEXT NOT NULL, action TEXT NOT NULL, subject TEXT NOT NULL,
+        scope TEXT)""",
     # Random rather than counted, so that a change that was rolled back can't share its number with a later one.
     "CREATE TABLE revision (value INTEGER NOT NULL)",
     "INSERT INTO revision VALUES (random())",
