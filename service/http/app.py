@@ -1,0 +1,32 @@
+"""Puts the server together."""
+
+from typing import TYPE_CHECKING
+
+from aiohttp import web
+
+from dedup.text.loading import TokenizerSource
+from service.http.middleware import guard, responding
+from service.http.state import STATE, State
+from service.settings import Settings
+
+if TYPE_CHECKING:
+    from gpu import Engine
+
+
+def create_app(
+    settings: Settings, engine: "Engine | None" = None, tokenizer: TokenizerSource | None = None
+) -> web.Application:
+    """The engine's vocabulary must be the file `settings.db`. `tokenizer` stands in for the one that they name."""
+    engine_errors: tuple[type[Exception], ...] = ()
+    if engine is not None:
+        from gpu import EngineError
+
+        engine_errors = (EngineError,)
+    app = web.Application(middlewares=[responding(engine_errors), guard], client_max_size=settings.max_body_bytes)
+    app[STATE] = State(settings, engine, tokenizer)
+    app.on_cleanup.append(lambda app: app[STATE].close())
+    if engine is not None:
+        from service import apis
+
+        apis.add_routes(app)
+    return app

@@ -1,0 +1,83 @@
+"""From a request's headers to its caller. Nothing in a body can choose the tenant."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TypeVar
+
+from aiohttp import web
+
+from dedup import DedupError, VocabularyError
+from dedup.identity import require_name
+from service.accounts import ADMIN, LOCAL, Accounts
+from service.http.caller import Caller
+from service.http.errors import ApiError
+from service.http.loopback import is_loopback, require_local_program
+from service.settings import Settings
+
+_Result = TypeVar("_Result")
+
+
+def is_keyless(settings: Settings, accounts: Accounts) -> bool:
+    """Whether the server would trust whoever reaches it. Beyond loopback, that is an error."""
+    keyless = settings.tenant_header is None and not accounts.any_exist()
+    if keyless and not is_loopback(settings.host):
+        raise DedupError(
+            f"{settings.db} has no tenants, so the server binds to loopback only, and not to {settings.host}: "
+            "run `dedup tenant add NAME` first, or set tenant_header behind a proxy that authenticates"
+        )
+    return keyless
+
+
+class Authenticator:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._accounts = Accounts(settings.db)
+        self._accounts_at_once = Accounts(settings.db, wait=False)
+        self.keyless = is_keyless(settings, self._accounts)  # Once false, it stays so.
+        self.tenants_at_start = [LOCAL] if self.keyless else sorted(self._accounts.valid_keys().keys() - {ADMIN})
+
+    async def identify(self, request: web.Request) -> Caller | None:
+        """None for a request that claims to be nobody. A false claim raises `ApiError`."""
+        if self.keyless and await self._read(Accounts.any_exist):
+            self.keyless = False
+        if self.keyless:
+            require_local_program(request)
+            return self._caller(LOCAL, is_admin=True)
+        header = self._settings.tenant_header
+        if header and header in request.headers:
+            return self._caller(_named_tenant(request, header), is_admin=False)
+        if not (key := _key(request)):
+            return None
+        owner = await self._read(lambda accounts: accounts.owner(key))
+        if owner is None:
+            raise ApiError(401, "the API key is unknown, or has been revoked", code="invalid_api_key")
+        return self._caller(owner, is_admin=owner == ADMIN)
+
+    def close(self) -> None:
+        self._accounts.close()
+        self._accounts_at_once.close()
+
+    def _caller(self, tenant: str, is_admin: bool) -> Caller:
+        return Caller(tenant, is_admin, self._settings.policy(tenant))
+
+    async def _read(self, query: Callable[[Accounts], _Result]) -> _Result:
+        """A look-up by index costs less than a thread does. Only waiting for a writer needs one."""
+        try:
+            return query(self._accounts_at_once)
+        except VocabularyError:
+            return await asyncio.to_thread(query, self._accounts)
+
+
+def _key(request: web.Request) -> str:
+    scheme, _, key = request.headers.get("Authorization", "").partition(" ")
+    return (scheme.lower() == "bearer" and key.strip()) or request.headers.get("X-Api-Key", "")
+
+
+def _named_tenant(request: web.Request, header: str) -> str:
+    name, *others = request.headers.getall(header)
+    if others:  # A proxy that adds its own beside the client's.
+        raise ApiError(400, f"the header {header} is given more than once")
+    require_name(f"the header {header}", name)
+    if name == ADMIN:
+        raise ApiError(403, f"the header {header} can't name the admin, who needs the admin key")
+    return name

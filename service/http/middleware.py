@@ -1,0 +1,72 @@
+"""What happens around every handler."""
+
+import logging
+import sqlite3
+
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from dedup import DedupError
+from service.http.errors import ApiError, error_response
+from service.http.state import CALLER, STATE
+
+_OPEN_ROUTES = frozenset({"/health", "/ready", "/openapi.json", "/admin"})  # They show nothing of any tenant.
+_log = logging.getLogger(__name__)
+
+
+def responding(engine_errors: tuple[type[Exception], ...]) -> Middleware:
+    """Turns errors into responses, and counts all. The engine's errors are handed in, as importing them loads torch."""
+
+    @web.middleware
+    async def respond(request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            response = await handler(request)
+        except ApiError as error:
+            response = error_response(error, request.path)
+        except DedupError as error:
+            response = error_response(_refusal(error), request.path)
+        except engine_errors as error:
+            response = error_response(ApiError(500, str(error), code="engine_error"), request.path)
+        except web.HTTPClientError as error:
+            message = f"{error.reason}: {request.method} {request.path[:100]}. /openapi.json lists the routes"
+            response = error_response(ApiError(error.status, message), request.path)
+            if "Allow" in error.headers:
+                response.headers["Allow"] = error.headers["Allow"]
+        request.app[STATE].metrics.response(_route(request), response.status)
+        return response
+
+    return respond
+
+
+@web.middleware
+async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Refuses, before the body is read, a caller who is unknown or past its rate."""
+    route, state = _route(request), request.app[STATE]
+    if route in _OPEN_ROUTES:
+        return await handler(request)
+    caller = await state.authenticator.identify(request)
+    if caller is not None:
+        request[CALLER] = caller
+    if route == "/metrics":
+        return await handler(request)
+    if caller is None:
+        message = "give an API key, as `Authorization: Bearer KEY` or `X-Api-Key: KEY`"
+        raise ApiError(401, message, code="missing_api_key")
+    with state.drain.request():
+        if not route.startswith("/admin/") or not caller.is_admin:
+            state.rates.charge(caller)
+        if not caller.is_admin or state.authenticator.keyless:  # The admin's key takes no tenant's reserve.
+            await state.apply_limits(caller)
+        return await handler(request)
+
+
+def _route(request: web.Request) -> str:
+    resource = request.match_info.route.resource
+    return resource.canonical if resource else "unknown"
+
+
+def _refusal(error: DedupError) -> ApiError:
+    if isinstance(error.__cause__, sqlite3.Error):  # The file is locked, full or broken: no fault of the caller's.
+        _log.error("%s", error)
+        return ApiError(503, "the vocabulary can't be used now", code="vocabulary_unavailable", retry_after=5)
+    return ApiError(400, str(error))

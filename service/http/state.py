@@ -1,0 +1,92 @@
+"""What the handlers share."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from aiohttp import web
+
+from dedup import DedupError, Planner, Vocabulary
+from dedup.text.loading import TokenizerSource
+from service.http.admission import Places, RateLimits
+from service.http.authentication import Authenticator
+from service.http.caller import Caller
+from service.http.drain import Drain
+from service.http.errors import ApiError
+from service.http.metrics import Metrics
+from service.http.retention import Retention
+from service.http.workers import Workers
+from service.settings import Settings
+
+if TYPE_CHECKING:
+    from gpu import Engine
+
+
+class State:
+    def __init__(self, settings: Settings, engine: "Engine | None", tokenizer: TokenizerSource | None) -> None:
+        self.settings = settings
+        self.engine = engine
+        self.model_name = settings.tokenizer or settings.model
+        self.authenticator = Authenticator(settings)
+        self.vocabulary = Vocabulary(settings.db)
+        self.planner = Planner(self.vocabulary, self.model_name if tokenizer is None else tokenizer)
+        self.metrics = Metrics()
+        self.workers = Workers()
+        self.drain = Drain()
+        self.rates = RateLimits()
+        self.places = Places(settings.max_queued)
+        self.retention = Retention(self._forget, self.places)
+        self.on_forget: list[Callable[[str], None]] = []  # Called on the event loop, with the tenant.
+        self._limited: set[str] = set()
+        for tenant in dict.fromkeys([*settings.tenants, *self.authenticator.tenants_at_start]):
+            self._set_limits(tenant)  # Now, so that reserves which don't fit stop the start.
+
+    @contextmanager
+    def admit(self, caller: Caller, count: int = 1) -> Iterator[None]:
+        """Around all work on a prompt. Raises `ApiError` if the tenant's queue or the server's is full."""
+        with self.places.hold(caller, count), self.retention.keeping(caller.tenant, caller.policy.retention_seconds):
+            yield
+
+    async def apply_limits(self, caller: Caller) -> None:
+        """Tell the engine of a tenant that has come since the start."""
+        if self._needs_limits(caller.tenant):
+            try:
+                await self.workers.run(caller.tenant, lambda: self._set_limits(caller.tenant))
+            except DedupError as error:
+                logging.getLogger(__name__).error("%s", error)
+                raise ApiError(503, "the server has no room for this tenant's reserve", retry_after=60) from None
+
+    async def close(self) -> None:
+        """The engine is left to its owner."""
+        await self.retention.close()
+        await self.workers.close()
+        self.authenticator.close()
+        self.vocabulary.close()
+
+    def _needs_limits(self, tenant: str) -> bool:
+        policy = self.settings.policy(tenant)
+        has_limits = bool(policy.quota_tokens or policy.reserved_tokens)
+        return has_limits and self.engine is not None and tenant not in self._limited
+
+    def _set_limits(self, tenant: str) -> None:
+        if self.engine is None or not self._needs_limits(tenant):
+            return
+        policy = self.settings.policy(tenant)
+        try:
+            self.engine.set_limits(tenant, quota_tokens=policy.quota_tokens, reserved_tokens=policy.reserved_tokens)
+        except DedupError as error:
+            raise DedupError(f"the limits of the tenant {tenant!r} don't fit: {error}") from None
+        self._limited.add(tenant)
+
+    async def _forget(self, tenant: str) -> None:
+        for forget in self.on_forget:
+            forget(tenant)
+        await asyncio.to_thread(self.planner.forget, tenant)
+        if self.engine is not None:
+            await asyncio.to_thread(self.engine.forget, tenant)
+
+
+STATE = web.AppKey("state", State)
+CALLER = web.RequestKey("caller", Caller)

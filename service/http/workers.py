@@ -1,0 +1,35 @@
+"""Threads for tenants' blocking work."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+from weakref import WeakValueDictionary
+
+THREADS = 16
+THREADS_PER_TENANT = 4
+
+_Result = TypeVar("_Result")
+
+
+class Workers:
+    """No tenant can take all the threads, so one's backlog never stands in front of another's request."""
+
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(THREADS, "dedup-worker")
+        self._shares: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+
+    async def run(self, tenant: str, work: Callable[[], _Result]) -> _Result:
+        """When cancelled, drops work that has not begun, and waits for work that has: a thread can't be stopped."""
+        share = self._shares.get(tenant) or self._shares.setdefault(tenant, asyncio.Semaphore(THREADS_PER_TENANT))
+        async with share:
+            job = self._threads.submit(work)
+            try:
+                return await asyncio.wrap_future(job)
+            except asyncio.CancelledError:
+                if not job.cancel():
+                    await asyncio.gather(asyncio.wrap_future(job), return_exceptions=True)
+                raise
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._threads.shutdown, cancel_futures=True)

@@ -1,0 +1,153 @@
+"""The server's settings: flags over the environment over one TOML file."""
+
+import difflib
+import tomllib
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic_core import ErrorDetails
+
+from dedup import DedupError
+from dedup.identity import require_name
+from service.commands.options import DEFAULT_DB, DEFAULT_MODEL
+
+ENVIRONMENT_PREFIX = "DEDUP_"
+_TABLES = ("defaults", "tenants")
+
+Reuse = Literal["off", "exact", "blend"]
+Count = Annotated[int, Field(ge=0)]
+Positive = Annotated[int, Field(ge=1)]
+Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Name = Annotated[str, Field(min_length=1)]
+
+
+class Policy(BaseModel):
+    """What one tenant may do. None means no limit."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    reuse: Annotated[tuple[Reuse, ...], Field(min_length=1)] = ("exact", "blend", "off")
+    requests_per_minute: Positive | None = None
+    max_queued: Positive = 256
+    quota_tokens: Annotated[int, Field(ge=2)] | None = None
+    reserved_tokens: Count = 0
+    retention_seconds: Seconds | None = None
+    max_chunks: Count = 256
+    max_published_characters: Count = 4_000_000
+    normalise: bool = False
+    reply_cache_seconds: Seconds = 0
+
+    @property
+    def default_reuse(self) -> Reuse:
+        """An approximate reply is never the default while an exact one is allowed."""
+        preferred: tuple[Reuse, ...] = ("exact", "off", "blend")
+        return next(mode for mode in preferred if mode in self.reuse)
+
+    @model_validator(mode="after")
+    def _reserve_fits_quota(self) -> Self:
+        if self.quota_tokens is not None and self.reserved_tokens > self.quota_tokens:
+            raise ValueError("reserved_tokens is more than quota_tokens")
+        return self
+
+
+class Settings(BaseModel):
+    """With `tokenizer`, no model is loaded."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    model: Name = DEFAULT_MODEL
+    tokenizer: Name | None = None
+    db: Path = Path(DEFAULT_DB)
+    host: Name = "127.0.0.1"
+    port: Annotated[int, Field(ge=0, le=65_535)] = 8000
+    kv_tokens: Annotated[int, Field(ge=2)] = 32_768
+    device: Name | None = None
+    dtype: Name | None = None
+    tenant_header: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] | None = None
+    max_body_bytes: Positive = 8 * 2**20
+    max_queued: Positive = 1024
+    drain_seconds: Seconds = 25
+    defaults: Policy = Policy()
+    tenants: dict[str, Policy] = {}
+
+    def policy(self, tenant: str) -> Policy:
+        return self.tenants.get(tenant, self.defaults)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _inherit_defaults(cls, values: dict[str, Any]) -> dict[str, Any]:
+        defaults, tenants = values.get("defaults"), values.get("tenants")
+        if not isinstance(defaults, dict) or not isinstance(tenants, dict):
+            return values
+        merged = {name: defaults | own if isinstance(own, dict) else own for name, own in tenants.items()}
+        return values | {"tenants": merged}
+
+    @field_validator("tenants")
+    @classmethod
+    def _tenants_have_names(cls, tenants: dict[str, Policy]) -> dict[str, Policy]:
+        for name in tenants:
+            require_name("a tenant's name", name)
+        return tenants
+
+    @field_validator("db")
+    @classmethod
+    def _db_is_a_file(cls, db: Path) -> Path:
+        if str(db) == ":memory:":
+            raise ValueError("the server needs a file, which also holds its keys")
+        return db
+
+
+def load_settings(flags: Mapping[str, Any], environment: Mapping[str, str], file: str | None) -> Settings:
+    file = file or environment.get(f"{ENVIRONMENT_PREFIX}CONFIG")
+    layers = {
+        f"in {file}": _read_file(file) if file else {},
+        "in the environment": _read_environment(environment),
+        "among the flags": {key: value for key, value in flags.items() if value is not None},
+    }
+    values: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+    for origin, layer in layers.items():
+        if "model" in layer and "tokenizer" in layer:
+            raise DedupError(f"model and tokenizer are both set {origin}: give one of them")
+        if "model" in layer:
+            values.pop("tokenizer", None)
+        values |= layer
+        origins |= dict.fromkeys(layer, origin)
+    try:
+        return Settings.model_validate(values)
+    except ValidationError as error:
+        raise DedupError(_explain(error.errors()[0], origins)) from None
+
+
+def _read_file(file: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(Path(file).read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise DedupError(f"can't read {file}: {error.strerror}") from None
+    except ValueError as error:
+        raise DedupError(f"{file} is not valid TOML: {error}") from None
+
+
+def _read_environment(environment: Mapping[str, str]) -> dict[str, str]:
+    known = {ENVIRONMENT_PREFIX + key.upper(): key for key in Settings.model_fields if key not in _TABLES}
+    for name in sorted(environment.keys() - known.keys() - {f"{ENVIRONMENT_PREFIX}CONFIG"}):
+        if name.startswith(ENVIRONMENT_PREFIX):  # Not an error: other programs write to the environment too.
+            warnings.warn(f"{name} is not a setting, and is ignored{_suggestion(name, known)}", stacklevel=1)
+    return {key: environment[name] for name, key in known.items() if environment.get(name)}
+
+
+def _explain(problem: ErrorDetails, origins: Mapping[str, str]) -> str:
+    path = [str(part) for part in problem["loc"]]
+    key = f"{'.'.join(path)} {origins[path[0]]}"
+    if problem["type"] != "extra_forbidden":
+        return f"{key} is wrong: {problem['msg'].removeprefix('Value error, ')}"
+    if len(path) == 1 and path[0] in Policy.model_fields:
+        return f"{key} belongs under [defaults] or [tenants.NAME]"
+    return f"{key} is not a setting{_suggestion(path[-1], (Policy if path[1:] else Settings).model_fields)}"
+
+
+def _suggestion(wrong: str, known: Mapping[str, object]) -> str:
+    return "".join(f"; did you mean {name}?" for name in difflib.get_close_matches(wrong, known, 1, 0.75))
