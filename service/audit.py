@@ -40,10 +40,10 @@ def audited(vocabulary: Vocabulary, actor: str, scope: str | None = None) -> Ite
                 record(vocabulary, actor, action, subject, subject_scope)
 
 
-def entries(vocabulary: Vocabulary, scope: str | None, after: int, limit: int) -> list[dict[str, Any]]:
+def entries(vocabulary: Vocabulary, after: int, limit: int) -> list[dict[str, Any]]:
     """Oldest first."""
-    query = f"SELECT {', '.join(_FIELDS)} FROM audit WHERE id > ? AND scope IS coalesce(?, scope) ORDER BY id LIMIT ?"
-    return [dict(zip(_FIELDS, row, strict=True)) for row in vocabulary._run(query, after, scope, limit)]
+    query = f"SELECT {', '.join(_FIELDS)} FROM audit WHERE id > ? ORDER BY id LIMIT ?"
+    return [dict(zip(_FIELDS, row, strict=True)) for row in vocabulary._run(query, after, limit)]
 
 
 def _state(vocabulary: Vocabulary, scope: str | None) -> tuple[dict[tuple[str, str], object], set[tuple[str, str]]]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from dedup import DedupError, ShortChunkWarning
-from service.commands import analyze, demo, plan, replay, vocab
+from service.commands import analyze, demo, plan, replay, serve, tenant, vocab
 from service.terminal import visible
 
 
@@ -18,7 +18,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"token-dedup {metadata.version('token-dedup')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (demo, analyze, vocab, plan, replay):
+    for command in (demo, analyze, vocab, plan, replay, serve, tenant):
         command.register(commands)
     options = parser.parse_args(arguments)
     try:

@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from dedup.licences import find_licences
 from dedup.undo import undo_import
 from dedup.vocabulary import MAX_CHUNK_CHARACTERS
 from service import terminal
+from service.audit import audited, command_line_actor
 from service.commands.options import DEFAULT_DB, Subcommands, add_command, add_db, open_vocabulary
 from service.prompt_file import read_prompt
 
@@ -100,7 +102,7 @@ def _add_texts(options: argparse.Namespace, names: list[str | None]) -> list[tup
     if options.licences:
         texts += find_licences().items()
     details = {"scope": options.scope, "opening": options.opening, "replace": options.replace}
-    with open_vocabulary(options, create=True) as vocabulary, vocabulary.transaction():
+    with open_vocabulary(options, create=True) as vocabulary, _logged(vocabulary):
         return [(vocabulary.publish(text, name, **details), name) for name, text in texts]
 
 
@@ -109,7 +111,7 @@ def _add_openings(options: argparse.Namespace, names: list[str | None]) -> list[
     published = []
     with open_vocabulary(options, create=True) as vocabulary:
         planner = Planner(vocabulary, options.tokenizer)
-        with vocabulary.transaction():
+        with _logged(vocabulary):
             for name, (prompt, tools) in zip(names, requests, strict=True):
                 messages = [{"role": "system", "content": prompt}] if isinstance(prompt, str) else prompt
                 details = {"tools": tools, "scope": options.scope, "replace": options.replace}
@@ -142,7 +144,7 @@ def show(options: argparse.Namespace) -> None:
 
 
 def remove(options: argparse.Namespace) -> None:
-    with open_vocabulary(options) as vocabulary, vocabulary.transaction():
+    with open_vocabulary(options) as vocabulary, _logged(vocabulary):
         chunks = dict.fromkeys(_find(vocabulary, wanted) for wanted in options.ids)
         for chunk in chunks:
             vocabulary.remove(chunk.id)
@@ -161,7 +163,10 @@ def import_(options: argparse.Namespace) -> None:
     if options.file != STDIN and not Path(options.file).exists():
         raise DedupError(f"can't read {options.file}: there is no such file")
     leave_no_file = options.dry_run and not Path(options.db or DEFAULT_DB).exists()
-    with Vocabulary() if leave_no_file else open_vocabulary(options, create=True) as vocabulary:
+    with (
+        Vocabulary() if leave_no_file else open_vocabulary(options, create=True) as vocabulary,
+        nullcontext() if options.dry_run else _logged(vocabulary),
+    ):
         steps = import_file(
             vocabulary, options.file, approval, keep_unused=options.keep_unused, preview=options.dry_run
         )
@@ -182,7 +187,7 @@ def _print_steps(steps: list[Step], preview: bool) -> None:
 
 
 def undo(options: argparse.Namespace) -> None:
-    with open_vocabulary(options) as vocabulary:
+    with open_vocabulary(options) as vocabulary, _logged(vocabulary):
         restored, removed = undo_import(vocabulary)
     print(f"{restored:,} restored, {removed:,} removed.")
 
@@ -195,12 +200,16 @@ def group(options: argparse.Namespace) -> None:
     with open_vocabulary(options, create=options.change == "add") as vocabulary:
         if options.change != "list":
             change = vocabulary.add_member if options.change == "add" else vocabulary.remove_member
-            with vocabulary.transaction():
+            with _logged(vocabulary):
                 for tenant in options.tenants:
                     change(options.group, tenant)
         for name, tenants in vocabulary.groups().items():
             if options.group in (None, name):
                 print(f"{name}: {', '.join(tenants)}")
+
+
+def _logged(vocabulary: Vocabulary) -> AbstractContextManager[None]:
+    return audited(vocabulary, command_line_actor())
 
 
 def _find(vocabulary: Vocabulary, wanted: str) -> Chunk:

@@ -1,11 +1,14 @@
 """Puts the server together."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from aiohttp import web
 
 from dedup.text.loading import TokenizerSource
+from service.http import openapi
+from service.http.body import json_response
 from service.http.middleware import guard, responding
+from service.http.routes import chunks, operations, plan, privacy
 from service.http.state import STATE, State
 from service.settings import Settings
 
@@ -25,8 +28,19 @@ def create_app(
     app = web.Application(middlewares=[responding(engine_errors), guard], client_max_size=settings.max_body_bytes)
     app[STATE] = State(settings, engine, tokenizer)
     app.on_cleanup.append(lambda app: app[STATE].close())
+    paths: dict[str, Any] = {}
+    for family in (plan, chunks, privacy, operations):
+        app.add_routes(family.routes)
+        paths |= family.PATHS
     if engine is not None:
         from service import apis
 
         apis.add_routes(app)
+        paths |= apis.openapi_paths()
+    document = openapi.document(paths)
+
+    async def describe(request: web.Request) -> web.Response:
+        return json_response(document)
+
+    app.router.add_get("/openapi.json", describe)
     return app

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -57,6 +57,14 @@ class State:
             except DedupError as error:
                 logging.getLogger(__name__).error("%s", error)
                 raise ApiError(503, "the server has no room for this tenant's reserve", retry_after=60) from None
+
+    async def release_chunks(self, caller: Caller, removed: Iterable[str]) -> None:
+        """The planner and the engine let go of removed chunks when they next look, so make them look now."""
+        for chunk_id in removed:
+            self.metrics.chunk_tokens.pop(chunk_id, None)
+        await self.workers.run(caller.tenant, lambda: self.planner.plan([0], tenant=caller.tenant, keep=False))
+        if self.engine is not None:
+            await self.workers.run(caller.tenant, self.engine.stats)
 
     async def close(self) -> None:
         """The engine is left to its owner."""

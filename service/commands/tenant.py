@@ -1,0 +1,95 @@
+"""`dedup tenant`"""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import asdict
+from datetime import UTC, datetime
+from pathlib import Path
+
+from dedup import DedupError
+from dedup.identity import require_name
+from service import terminal
+from service.accounts import ADMIN, Accounts
+from service.audit import command_line_actor
+from service.commands.options import DEFAULT_DB, Subcommands, add_command, add_db, positive
+
+_MAX_GRACE_SECONDS = 366 * 86_400
+
+
+def register(commands: Subcommands) -> None:
+    tenant = add_command(commands, "tenant", "make, rotate and revoke the server's keys")
+    add_db(tenant)
+    actions = tenant.add_subparsers(required=True, metavar="ACTION")
+
+    def action(name: str, summary: str, run: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
+        parser = add_command(actions, name, summary)
+        parser.add_argument("--db", metavar="FILE", default=argparse.SUPPRESS, help="the vocabulary")
+        parser.set_defaults(run=run)
+        if run is not list_tenants:
+            who = parser.add_mutually_exclusive_group(required=True)
+            who.add_argument("name", nargs="?", metavar="NAME")
+            who.add_argument("--admin", action="store_true", help="the admin, in place of a tenant")
+        return parser
+
+    action("add", "add a tenant, and print its key", add)
+    parser = action("list", "list the tenants, and the start of each valid key", list_tenants)
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser = action("rotate", "print a new key, and end the earlier ones", rotate)
+    parser.add_argument("--grace", type=positive, default=0, metavar="SECONDS", help="let them work for this long")
+    action("revoke", "end all of a tenant's keys", revoke)
+
+
+def add(options: argparse.Namespace) -> None:
+    name = _name(options)
+    with closing(Accounts(Path(options.db or DEFAULT_DB))) as accounts:
+        print(accounts.add(name, command_line_actor()))
+
+
+def list_tenants(options: argparse.Namespace) -> None:
+    with _existing(options) as accounts:
+        keys = accounts.valid_keys()
+    if options.json:
+        print(json.dumps([{"name": name, "keys": list(map(asdict, own))} for name, own in keys.items()], indent=1))
+    elif keys:
+        rows = []
+        for name, own in keys.items():
+            valid = [(name, f"{key.prefix}…", _time(key.created_at), _time(key.expires_at)) for key in own]
+            rows += valid or [(name, "revoked", "", "")]
+        terminal.console().print(terminal.table(("name", "key", "made", "ends"), rows))
+    else:
+        print("No tenants. `dedup tenant add NAME` makes one.", file=sys.stderr)
+
+
+def rotate(options: argparse.Namespace) -> None:
+    if options.grace > _MAX_GRACE_SECONDS:
+        raise DedupError("--grace is at most a year")
+    with _existing(options) as accounts:
+        print(accounts.rotate(_name(options), command_line_actor(), options.grace))
+
+
+def revoke(options: argparse.Namespace) -> None:
+    with _existing(options) as accounts:
+        accounts.revoke(_name(options), command_line_actor())
+    print(f"revoked the keys of {_name(options)}")
+
+
+def _name(options: argparse.Namespace) -> str:
+    if options.name == ADMIN:  # A script that adds customers by name must never hand out the admin's key.
+        raise DedupError(f"no tenant can be named {ADMIN!r}: --admin is for the admin's key")
+    name: str = ADMIN if options.admin else options.name
+    require_name("a tenant's name", name)
+    return name
+
+
+def _existing(options: argparse.Namespace) -> closing[Accounts]:
+    path = Path(options.db or DEFAULT_DB)
+    if options.db and not path.exists():
+        raise DedupError(f"{path} does not exist: `dedup tenant add` creates it")
+    return closing(Accounts(path if path.exists() else None))
+
+
+def _time(seconds: float | None) -> str:
+    return "" if seconds is None else f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M} UTC"

@@ -1,0 +1,77 @@
+"""`POST /v1/plan`"""
+
+from typing import Annotated, Any
+
+import orjson
+from aiohttp import web
+from pydantic import BaseModel, Field, SkipValidation
+
+from dedup import Cord, Planner
+from dedup.cord import FORMAT_VERSION
+from service.http.body import read_json, validated
+from service.http.caller import Caller
+from service.http.errors import ApiError
+from service.http.normalise import normalised_tools
+from service.http.openapi import INTEGER, OPTIONAL_STRING, STRING, array, operation, record
+from service.http.state import CALLER, STATE
+
+routes = web.RouteTableDef()
+
+
+class PlanRequest(BaseModel):
+    """Give `prompt` or `messages`. Other fields are ignored, so a chat request can be sent as it is."""
+
+    # The planner checks these, off the event loop.
+    prompt: Annotated[SkipValidation[str | list[int] | None], Field(description="Text as it is, or token IDs.")] = None
+    messages: SkipValidation[list[dict[str, Any]] | None] = None
+    tools: SkipValidation[list[dict[str, Any]] | None] = None
+    user: str | None = None
+    prompt_cache_key: str | None = None
+    cache_salt: str | None = None
+
+
+@routes.post("/v1/plan")
+async def plan(request: web.Request) -> web.Response:
+    state, caller = request.app[STATE], request[CALLER]
+    with state.admit(caller):
+        body = await read_json(request)
+        cord, written = await state.workers.run(caller.tenant, lambda: _plan(state.planner, caller, body))
+    state.metrics.record_plan(caller.tenant, cord)
+    return web.Response(body=written, content_type="application/json")
+
+
+def _plan(planner: Planner, caller: Caller, body: dict[str, Any]) -> tuple[Cord, bytes]:
+    fields, policy = validated(PlanRequest, body), caller.policy
+    if "system" in body:  # Ignoring it would plan another prompt than the model will see.
+        raise ApiError(400, "system is not supported here: give it as the first of the messages", param="system")
+    tools = normalised_tools(fields.tools) if policy.normalise else fields.tools
+    cord = planner.plan(
+        _prompt(fields), tenant=caller.tenant, tools=tools, salt=caller.salt(body), keep=policy.retention_seconds != 0
+    )
+    # `cord.to_json()`, without making a Python object of each token.
+    document = {
+        "version": FORMAT_VERSION,
+        "tokenizer": cord.tokenizer,
+        "tokens": cord.tokens,
+        "segments": cord.segments,
+    }
+    return cord, orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)
+
+
+def _prompt(fields: PlanRequest) -> Any:
+    prompt: Any = fields.prompt
+    messages: Any = fields.messages
+    if (prompt is None) == (messages is None):
+        raise ApiError(400, "give either prompt (a string or token IDs) or messages", param="prompt")
+    if messages is None:
+        if not isinstance(prompt, str | list):
+            raise ApiError(400, "prompt must be a string or a list of token IDs", param="prompt")
+        return prompt
+    if not (isinstance(messages, list) and messages and isinstance(messages[0], dict)):
+        raise ApiError(400, "messages must be a list of one or more objects with a role", param="messages")
+    return messages
+
+
+_SEGMENT = record(start=INTEGER, stop=INTEGER, chunk=OPTIONAL_STRING, offset=INTEGER)
+_CORD = record(version=INTEGER, tokenizer=STRING, tokens=array(INTEGER), segments=array(_SEGMENT))
+PATHS = {"/v1/plan": {"post": operation("Plan a prompt into a cord.", _CORD, body=PlanRequest)}}

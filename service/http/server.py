@@ -1,0 +1,78 @@
+"""Runs the application on a socket until a signal ends it."""
+
+import asyncio
+import logging
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from dedup import DedupError
+from service.http.state import STATE
+
+_BACKLOG = 1024
+_LAST_WRITES_SECONDS = 1  # After draining, for responses that are still being written.
+
+
+class QuietFormatter(logging.Formatter):
+    """An exception's message can quote a prompt or a key, so the log gets only its type and where it was raised."""
+
+    def formatException(self, exc_info: "logging._SysExcInfoType") -> str:
+        kind, _, frames = exc_info
+        return "".join(traceback.format_tb(frames)) + (kind.__name__ if kind else "")
+
+
+def start_logging() -> None:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(QuietFormatter("%(asctime)s %(levelname)s %(message)s"))
+    handler.addFilter(_is_our_fault)
+    logging.basicConfig(handlers=[handler])
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Takes the port without listening: a taken one fails before the model loads, and no client waits for that."""
+    try:
+        addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(addresses, key=lambda found: found[0])  # IPv4, if the name has both.
+        listener = socket.socket(family, kind, protocol)
+    except (OSError, UnicodeError) as error:
+        raise DedupError(f"can't listen on {host}: {error}") from None
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        listener.close()
+        raise DedupError(f"can't listen on {host}, port {port}: {error.strerror}") from None
+    return listener
+
+
+async def serve(app: web.Application, listener: socket.socket, on_ready: Callable[[], None]) -> None:
+    """The first SIGTERM or SIGINT drains, and a second one ends the wait."""
+    state, stopping = app[STATE], asyncio.Event()
+
+    def on_signal() -> None:
+        if stopping.is_set():
+            state.drain.give_up()
+        stopping.set()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, on_signal)
+    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_WRITES_SECONDS)
+    await runner.setup()
+    try:
+        await web.SockSite(runner, listener, backlog=_BACKLOG).start()
+        on_ready()
+        await stopping.wait()
+        await state.drain.run(state.settings.drain_seconds)  # Still listening, so that /ready can say why.
+    finally:
+        await runner.cleanup()
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """Malformed HTTP and a client that has left are not: anyone could fill the log with them."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not isinstance(error, HttpProcessingError | web.RequestPayloadError | ConnectionResetError)
