@@ -10,12 +10,19 @@ from dedup.errors import DedupError, require_int
 from dedup.identity import PUBLIC, history_id
 from dedup.matching.history import History
 from dedup.matching.scan import Match, Scanner
+from dedup.per_tenant import PerTenant
 from dedup.text.encoder import Prompt, PromptEncoder
 from dedup.text.loading import TokenizerSource, load_tokenizer
 from dedup.text.messages import Message, Tool
 from dedup.token_ids import checked_token_ids
 from dedup.tokens import MIN_RUN, TokenChunk, TokenRun
 from dedup.vocabulary import Vocabulary
+
+
+class _LockedHistory(History[TokenChunk]):
+    def __init__(self, capacity: int) -> None:
+        super().__init__(capacity)
+        self.lock = threading.Lock()
 
 
 class Planner:
@@ -42,17 +49,28 @@ class Planner:
         self._history_tokens = history_tokens
         self._encoder = PromptEncoder(load_tokenizer(tokenizer), max_prompt_tokens, "max_prompt_tokens", history_tokens)
         self._catalog = Catalog(vocabulary, self._encoder.tokenizer, self._encoder.template.header)
-        self._histories: dict[str, tuple[threading.Lock, History[TokenChunk]]] = {}
+        self._histories = PerTenant(lambda: _LockedHistory(history_tokens), history_tokens)
 
-    def plan(self, prompt: Prompt, *, tenant: str, tools: Sequence[Tool] | None = None) -> Cord:
+    def plan(
+        self,
+        prompt: Prompt,
+        *,
+        tenant: str,
+        tools: Sequence[Tool] | None = None,
+        salt: str | None = None,
+        keep: bool = True,
+    ) -> Cord:
         """The cord of a string (used as it is), of chat messages or of token IDs, in time linear in its length.
 
         No 64 consecutive literal tokens of it occur in one chunk that the tenant may use. Its literal runs then
-        enter the tenant's history.
+        enter the tenant's history, of which each `salt` has its own. Without `keep`, history is left out.
         """
-        run = TokenRun(self._encoder.encode(prompt, tools, tenant))
+        run = TokenRun(self._encoder.encode(prompt, tools, tenant, salt, keep))
         matches: list[Match[Any]] = self._catalog.for_tenant(tenant).match(run)
-        segments = self._with_history(run, matches, tenant) if self._history_tokens else _segments(matches, len(run))
+        if keep and self._history_tokens:
+            segments = self._with_history(run, matches, tenant, salt)
+        else:
+            segments = _segments(matches, len(run))
         return Cord(run.tokens, segments, self._encoder.tokenizer.fingerprint)
 
     def publish_opening(
@@ -79,13 +97,11 @@ class Planner:
     def forget(self, tenant: str) -> None:
         """Drop all that this planner remembers of a tenant's prompts."""
         self._encoder.forget(tenant)
-        self._histories.pop(tenant, None)
+        self._histories.forget(tenant)
 
-    def _with_history(self, run: TokenRun, published: list[Match[Any]], tenant: str) -> list[Segment]:
-        lock, history = self._histories.get(tenant) or self._histories.setdefault(
-            tenant, (threading.Lock(), History(self._history_tokens))
-        )
-        with lock:
+    def _with_history(self, run: TokenRun, published: list[Match[Any]], tenant: str, salt: str | None) -> list[Segment]:
+        history = self._histories.get(tenant, salt)
+        with history.lock:
             matches = Scanner(history, run).fill_gaps(published, 0, len(run))
             for match in matches:
                 if type(match.chunk) is TokenChunk:

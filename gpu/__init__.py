@@ -2,6 +2,7 @@
 
 from gpu.engine import Engine
 from gpu.errors import EngineError, UnsupportedModelError
-from gpu.results import Prefill, Reply, Request, Stats, Usage
+from gpu.request import Request
+from gpu.results import Delta, Prefill, Reply, Stats, Usage
 
-__all__ = ["Engine", "EngineError", "Prefill", "Reply", "Request", "Stats", "UnsupportedModelError", "Usage"]
+__all__ = ["Delta", "Engine", "EngineError", "Prefill", "Reply", "Request", "Stats", "UnsupportedModelError", "Usage"]

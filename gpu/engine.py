@@ -1,9 +1,8 @@
 """The engine's public face."""
 
-import threading
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+import asyncio
+from collections.abc import Iterable, Sequence
+from typing import Any, Self, Unpack
 
 import torch
 
@@ -11,25 +10,31 @@ from dedup import Cord, DedupError, PromptError, Vocabulary, VocabularyError
 from dedup.blending import DEFAULT_REPAIR, TAIL
 from dedup.catalog import Catalog
 from dedup.errors import is_number, require_int
+from dedup.identity import require_name
+from dedup.published import PublishedChunk
 from dedup.text.encoder import Prompt, PromptEncoder
 from dedup.text.loading import TokenizerSource, load_tokenizer, numeral_tokenizer
 from dedup.text.messages import Tool
+from dedup.token_ids import checked_token_ids
 from gpu.building import Builder
-from gpu.intake import Intake, Reuse
+from gpu.driver import Driver
+from gpu.intake import Intake, Order
 from gpu.jobs import PromptJob, WarmJob, Workshop
-from gpu.layout import Limits
+from gpu.json_constraint import JsonConstraints
 from gpu.model.batch import Batch
 from gpu.model.runner import ModelRunner
 from gpu.model.support import ModelSource, load_model
-from gpu.results import Prefill, Reply, Request, Stats
-from gpu.sampling import Sampler
-from gpu.scheduler import Job, Scheduler
+from gpu.options import Options, PromptOptions, ReplyOptions
+from gpu.pacing import Pacer
+from gpu.replying import ReplyWriter
+from gpu.request import Request
+from gpu.results import Prefill, Reply, Stats
+from gpu.scheduler import Scheduler
 from gpu.store.block_store import BlockStore
 from gpu.withdrawal import Withdrawals
 
 DEFAULT_MAX_TOKENS = 256
 MAX_RUNNING = 64
-_LOCK_POLL_SECONDS = 0.005
 
 
 class Engine:
@@ -37,6 +42,7 @@ class Engine:
 
     `model` is a Hugging Face name, a folder, or a loaded model, whose weights are shared and which stays usable.
     `repair` is the share of newly moved tokens that `blend` recomputes. `step_tokens` is the budget of one pass.
+    With `max_stall`, prefill makes a pass at most that many times longer for the requests that are decoding.
     `attention` is "triton" (the default on CUDA) or "torch". Safe between threads, whose requests share passes.
     """
 
@@ -50,18 +56,22 @@ class Engine:
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
         repair: float = DEFAULT_REPAIR,
-        step_tokens: int = 2048,
+        step_tokens: int | None = None,
+        max_stall: float | None = None,
         attention: str | None = None,
     ) -> None:
         require_int("kv_tokens", kv_tokens, 2)
-        require_int("step_tokens", step_tokens, 2 * TAIL)
+        if step_tokens is not None:
+            require_int("step_tokens", step_tokens, 2 * TAIL)
+        if max_stall is not None and not (is_number(max_stall) and max_stall > 1):
+            raise DedupError(f"max_stall must be a number above 1, not {max_stall!r}")
         if not is_number(repair) or not 0 <= repair <= 1:
             raise DedupError(f"repair must be a share from 0 to 1, not {repair!r}")
         if not isinstance(vocabulary, Vocabulary | None):
             raise DedupError(f"vocabulary must be a Vocabulary, not {type(vocabulary).__name__}")
         self._vocabulary = Vocabulary() if vocabulary is None else vocabulary
         loaded = load_model(model, device, dtype)
-        id_count = loaded.get_input_embeddings().num_embeddings
+        self._id_count = id_count = loaded.get_input_embeddings().num_embeddings
         if tokenizer is None:
             tokenizer = loaded.name_or_path or numeral_tokenizer(id_count)
         loaded_tokenizer = load_tokenizer(tokenizer)
@@ -73,169 +83,173 @@ class Engine:
         self._intake = Intake(self._encoder, self._catalog, id_count)
         runner = ModelRunner(loaded, kv_tokens, limit, attention)
         store = BlockStore(kv_tokens)
-        self._shop = Workshop(
-            store,
-            Builder(store),
-            runner,
-            Withdrawals(self._catalog, store),
-            self._encoder.tokenizer,
-            Limits(kv_tokens, limit, float(repair)),
-            _stop_tokens(loaded, loaded_tokenizer),
-        )
+        withdrawals = Withdrawals(self._catalog, store)
+        self._shop = Workshop(store, Builder(store), runner, withdrawals, limit, float(repair))
+        self._stop_tokens = _stop_tokens(loaded, loaded_tokenizer)
+        self._constraints = JsonConstraints(self._encoder.tokenizer, id_count, self._stop_tokens)
+
+        step_tokens = step_tokens or (512 if runner.device.type == "cpu" else 2048)
         max_running = min(MAX_RUNNING, step_tokens - TAIL)  # A probe always fits beside everyone's decoding.
         batch = Batch(store.pool, step_tokens, max_running * limit, runner.group, runner.device)
-        self._scheduler = Scheduler(runner, batch, max_running)
-        self._lock = threading.RLock()
+        self._scheduler = Scheduler(runner, batch, max_running, store.quota_of, Pacer(max_stall) if max_stall else None)
+        self._driver = Driver(self._scheduler, withdrawals)
 
     @property
     def context_limit(self) -> int:
-        """The most tokens that a prompt and its reply may have together: the lesser of the model's and the pool's."""
-        return self._shop.limits.context
+        """The most tokens that a prompt and its reply may have together, for a tenant without limits of its own."""
+        return min(self._shop.context_limit, self._shop.store.room_for(None))
 
-    def generate(
-        self,
-        prompt: Prompt | Cord,
-        *,
-        tenant: str,
-        tools: Sequence[Tool] | None = None,
-        reuse: Reuse = "exact",
-        max_tokens: int | None = None,
-        temperature: float = 0.0,
-        top_p: float = 1.0,
-        top_k: int | None = None,
-        seed: int | None = None,
-    ) -> Reply:
+    def context_limit_for(self, tenant: str) -> int:
+        """The least of the model's context, the pool without pins and others' reserves, and the tenant's quota."""
+        return self._limit_for(tenant)[0]
+
+    def generate(self, prompt: Prompt | Cord, *, tenant: str, **options: Unpack[ReplyOptions]) -> Reply:
         """Answer a string (used as it is), chat messages, token IDs or a cord.
 
         `reuse` is "off", "exact" (the longest prefix that is published or the tenant's own) or "blend" (that, and
         every matched run, approximately). Without `max_tokens`, the reply ends at 256 tokens or at the context limit.
         """
-        request = self.submit(
-            prompt,
-            tenant=tenant,
-            tools=tools,
-            reuse=reuse,
-            max_tokens=max_tokens,
-            temperature=temperature,
-            top_p=top_p,
-            top_k=top_k,
-            seed=seed,
-        )
-        self._wait_for(request)
+        reply: Reply = self._driver.wait_for(self.submit(prompt, tenant=tenant, **options))
+        return reply
+
+    async def agenerate(self, prompt: Prompt | Cord, *, tenant: str, **options: Unpack[ReplyOptions]) -> Reply:
+        """`generate` without blocking the event loop. Cancelling the task cancels the request."""
+        request = await self.asubmit(prompt, tenant=tenant, **options)
+        async for _ in request:
+            pass
         return request.result()
 
-    def submit(
-        self,
-        prompt: Prompt | Cord,
-        *,
-        tenant: str,
-        tools: Sequence[Tool] | None = None,
-        reuse: Reuse = "exact",
-        max_tokens: int | None = None,
-        temperature: float = 0.0,
-        top_p: float = 1.0,
-        top_k: int | None = None,
-        seed: int | None = None,
-    ) -> Request:
-        """Check and queue what `generate` would answer, for `step` to work on."""
-        request = Request()
-        sampler = Sampler(temperature, top_p, top_k, seed)
-        if max_tokens is not None:
-            require_int("max_tokens", max_tokens, 1)
-        order = self._intake.order(prompt, tools, tenant, reuse)
-        room = self.context_limit - len(order.prompt)
-        if (max_tokens or 1) > room:
-            raise PromptError(
-                f"the prompt's {len(order.prompt):,} tokens and {max_tokens or 1:,} to generate are "
-                f"past the context limit of {self.context_limit:,} ({self._limit_cause})"
-            )
-        job = PromptJob(self._shop, request, order, max_tokens or min(DEFAULT_MAX_TOKENS, room), sampler)
-        return self._queue(job)
+    def submit(self, prompt: Prompt | Cord, *, tenant: str, **options: Unpack[ReplyOptions]) -> Request:
+        """Check and queue what `generate` would answer. Iterate over the request, or call `step`, to run it."""
+        return self._driver.queue(self._job(prompt, tenant, Options(**options)))
+
+    async def asubmit(self, prompt: Prompt | Cord, *, tenant: str, **options: Unpack[ReplyOptions]) -> Request:
+        """`submit`, with tokenising in a thread. The request starts at once."""
+        request = self._driver.queue(await asyncio.to_thread(self._job, prompt, tenant, Options(**options)))
+        self._driver.step_in_background()
+        return request
 
     def step(self) -> bool:
         """Run one pass of at most `step_tokens` over the submitted requests. Returns whether any is unfinished."""
-        with self._up_to_date():
-            self._scheduler.step()
-            return bool(self._scheduler.running or self._scheduler.waiting)
+        return self._driver.step()
 
-    def cancel(self, request: Request) -> None:
-        """End a request and free its slots. Does nothing if it is done."""
-        with self._lock:
-            self._scheduler.cancel(request)
-
-    def prefill(
-        self, prompt: Prompt | Cord, *, tenant: str, tools: Sequence[Tool] | None = None, reuse: Reuse = "exact"
-    ) -> Prefill:
+    def prefill(self, prompt: Prompt | Cord, *, tenant: str, **options: Unpack[PromptOptions]) -> Prefill:
         """Compute a prompt and copy its KV out. The copy is the caller's: using it changes nothing in the pool."""
-        job = PromptJob(self._shop, Request(), self._intake.order(prompt, tools, tenant, reuse), 0, None)
-        state: Prefill = self._wait_for(self._queue(job))
+        if unknown := options.keys() - PromptOptions.__optional_keys__:
+            raise TypeError(f"prefill() got an unexpected keyword argument {min(unknown)!r}")
+        chosen = Options(**options)
+        order = self._intake.order(prompt, tenant, chosen)
+        self._room_to_reply(order, 0)
+        job = PromptJob(self._shop, self._request(), order, chosen.keep, 0, None)
+        state: Prefill = self._driver.wait_for(self._driver.queue(job))
         return state
 
-    def warm(self, chunk_ids: str | Iterable[str]) -> int:
-        """Build published chunks now, each as far as the context limit, and return how many tokens that took."""
-        jobs = []
-        for chunk_id in (
-            chunk_ids if isinstance(chunk_ids, Iterable) and not isinstance(chunk_ids, str) else [chunk_ids]
-        ):
-            scope = self._vocabulary.get(chunk_id).scope
-            chunk = self._catalog.for_scopes([scope], self._catalog.listing(), wait=True).get(chunk_id)
-            if chunk is None:
-                raise VocabularyError(f"the chunk {chunk_id} has just been removed")
-            if not self._intake.can_build(chunk):
-                raise VocabularyError(f"the chunk {chunk_id} holds a token that the model has no embedding for")
-            jobs.append(WarmJob(self._shop, chunk, self.context_limit))
-        return sum(self._wait_for(self._queue(job)) for job in jobs)
+    def count_tokens(self, prompt: Prompt, *, tenant: str, tools: Sequence[Tool] | None = None) -> int:
+        """The prompt's length, even past the context limit. Keeps nothing."""
+        return self._encoder.count(prompt, tools, tenant)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """The text of some tokens, special ones included."""
+        return self._encoder.tokenizer.decode(checked_token_ids(tokens, self._id_count).tolist()) if len(tokens) else ""
+
+    def warm(self, chunk_ids: str | Iterable[str], *, pin: bool = False) -> int:
+        """Build published chunks now, each as far as the context limit, and return how many tokens that took.
+
+        With `pin` they stay until `unpin`, or until they are removed from the vocabulary.
+        """
+        jobs = [WarmJob(self._shop, self._request(), self._buildable(id_), pin) for id_ in _several(chunk_ids)]
+        return sum(self._driver.wait_for(self._driver.queue(job)) for job in jobs)
+
+    def unpin(self, chunk_ids: str | Iterable[str]) -> None:
+        named = set(_several(chunk_ids))
+        with self._driver.locked():
+            self._shop.store.unpin(lambda chunk: chunk.id in named)
+
+    @property
+    def pinned(self) -> frozenset[str]:
+        return frozenset(chunk.id for chunk in self._shop.store.pins)
+
+    def set_limits(self, tenant: str, *, quota_tokens: int | None = None, reserved_tokens: int = 0) -> None:
+        """A tenant caches, and runs at once, at most `quota_tokens`. Others never evict its `reserved_tokens`."""
+        require_name("a tenant", tenant)
+        require_int("reserved_tokens", reserved_tokens, 0)
+        if quota_tokens is not None:
+            require_int("quota_tokens", quota_tokens, max(reserved_tokens, 2))
+        with self._driver.locked():
+            self._shop.store.set_limits(tenant, quota_tokens, reserved_tokens)
 
     def forget(self, tenant: str) -> None:
-        """Drop a tenant's cached KV, history and tokenised text. Its running requests finish, and keep nothing."""
-        with self._lock:
-            self._encoder.forget(tenant)
+        """Drop a tenant's cached KV, history and tokenised text. Its requests under way finish, and keep nothing."""
+        self._encoder.forget(tenant)
+        with self._driver.locked():
+            self._scheduler.keep_nothing_of(tenant)
             self._shop.store.forget(tenant)
 
     def stats(self) -> Stats:
         """For the operator only: these figures depend on every tenant's traffic."""
-        with self._up_to_date():
+        with self._driver.locked():
             shop, pool = self._shop, self._shop.store.pool
             built, size = shop.builder.built_tokens, shop.runner.bytes_per_token
             return Stats(pool.capacity, pool.free, pool.cached, pool.in_use, pool.peak, built, size)
 
-    @contextmanager
-    def _up_to_date(self) -> Iterator[None]:
-        while not self._catch_up(timeout=-1):
-            pass
-        try:
-            yield
-        finally:
-            self._lock.release()
+    def tenant_tokens(self) -> dict[str, int]:
+        """For the operator only: the logical size of each tenant's cache."""
+        with self._driver.locked():
+            return {tenant: share.size for tenant, share in self._shop.store.shares.items() if share.size}
 
-    def _catch_up(self, timeout: float) -> bool:
-        """Try to take the lock, and to bring the store up to date with the vocabulary. If True, the caller holds it."""
-        change, applied = self._shop.withdrawals.read(), False
-        if self._lock.acquire(timeout=timeout):
-            try:
-                applied = self._shop.withdrawals.apply(change)
-            finally:
-                if not applied:
-                    self._lock.release()
-        return applied
+    def close(self) -> None:
+        """Fail the requests under way, stop the background thread, and take no more."""
+        self._driver.close()
 
-    def _queue(self, job: Job) -> Request:
-        self._scheduler.waiting.append(job)
-        return job.request
+    def __enter__(self) -> Self:
+        return self
 
-    def _wait_for(self, request: Request) -> Any:
-        try:
-            while not request.done:
-                # While another thread steps, it works on this request too, and may finish it.
-                if self._catch_up(_LOCK_POLL_SECONDS):
-                    try:
-                        self._scheduler.step()
-                    finally:
-                        self._lock.release()
-        finally:
-            if not request.done:
-                self.cancel(request)
-        return request._value()
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _request(self) -> Request:
+        return Request(self._driver.step_in_background)
+
+    def _job(self, prompt: Prompt | Cord, tenant: str, options: Options) -> PromptJob:
+        request, wanted = self._request(), options.max_tokens
+        if wanted is not None:
+            require_int("max_tokens", wanted, 1)
+        constraint = None if options.json_schema is None else self._constraints.compile(options.json_schema)
+        writer = ReplyWriter(request, options, self._encoder.tokenizer, self._id_count, self._stop_tokens, constraint)
+        order = self._intake.order(prompt, tenant, options)
+        room = self._room_to_reply(order, 1 if options.truncate_reply else wanted or 1)
+        return PromptJob(self._shop, request, order, options.keep, min(wanted or DEFAULT_MAX_TOKENS, room), writer)
+
+    def _room_to_reply(self, order: Order, needed: int) -> int:
+        limit, cause = self._limit_for(order.tenant)
+        if len(order.prompt) + needed > limit:
+            raise PromptError(
+                f"the prompt's {len(order.prompt):,} tokens and {needed:,} to generate are "
+                f"past the context limit of {limit:,} ({cause})"
+            )
+        return limit - len(order.prompt)
+
+    def _limit_for(self, tenant: str) -> tuple[int, str]:
+        store, widest = self._shop.store, self._shop.context_limit
+        limits = (
+            (widest, self._limit_cause),
+            (store.room_for(tenant), "the unreserved part of kv_tokens"),
+            (store.quota_of(tenant) or widest, "the tenant's quota"),
+        )
+        return min(limits, key=lambda limit: limit[0])
+
+    def _buildable(self, chunk_id: str) -> PublishedChunk:
+        scope = self._vocabulary.get(chunk_id).scope
+        chunk = self._catalog.for_scopes([scope], self._catalog.listing(), wait=True).get(chunk_id)
+        if chunk is None:
+            raise VocabularyError(f"the chunk {chunk_id} has just been removed, or the tokenizer can't encode it")
+        if not self._intake.can_build(chunk):
+            raise VocabularyError(f"the chunk {chunk_id} holds a token that the model has no embedding for")
+        return chunk
+
+
+def _several(chunk_ids: str | Iterable[str]) -> Iterable[str]:
+    return chunk_ids if isinstance(chunk_ids, Iterable) and not isinstance(chunk_ids, str) else [chunk_ids]
 
 
 def _stop_tokens(model: Any, tokenizer: Any) -> frozenset[int]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from typing import get_args
 
 from dedup import Cord, CordError, DedupError, PromptError, Segment
 from dedup.catalog import Catalog
@@ -10,11 +10,9 @@ from dedup.identity import history_prefix, is_history_id
 from dedup.matching.scan import Match
 from dedup.published import Published, PublishedChunk
 from dedup.text.encoder import Prompt, PromptEncoder
-from dedup.text.messages import Tool
 from dedup.tokens import TokenRun
 from dedup.vocabulary import Listing, scopes_of
-
-Reuse = Literal["off", "exact", "blend"]
+from gpu.options import Options, Reuse
 
 
 @dataclass(frozen=True)
@@ -22,6 +20,7 @@ class Order:
     """A prompt as the engine takes it. Nothing here depends on what is in the pool."""
 
     tenant: str
+    salt: str | None
     reuse: Reuse
     prompt: TokenRun
     opening: PublishedChunk | None = None  # The chunk whose built form starts as the prompt does.
@@ -49,7 +48,8 @@ class Intake:
         """Some tokenizers have a few more IDs than their model."""
         return self._encoder.tokenizer.id_count <= self._id_count or chunk.built_tokens().max() < self._id_count
 
-    def order(self, prompt: Prompt | Cord, tools: Sequence[Tool] | None, tenant: str, reuse: Reuse) -> Order:
+    def order(self, prompt: Prompt | Cord, tenant: str, options: Options) -> Order:
+        tools, reuse, salt = options.tools, options.reuse, options.salt
         if reuse not in get_args(Reuse):
             raise DedupError(f"reuse must be 'off', 'exact' or 'blend', not {reuse!r}")
         if isinstance(prompt, Cord):
@@ -57,17 +57,17 @@ class Intake:
                 raise PromptError("a cord already holds its tools: give them to the planner")
             if prompt.tokenizer not in (None, self._encoder.tokenizer.fingerprint):
                 raise CordError("the cord was planned with another tokenizer than this model's")
-            run = TokenRun(self._encoder.encode(prompt.tokens, None, tenant))
+            run = TokenRun(self._encoder.encode(prompt.tokens, None, tenant, salt, keep=False))
             published = self._catalog.for_tenant(tenant, wait=True)
             matches = _verified(prompt.segments, run, published, tenant)
         else:
-            run = TokenRun(self._encoder.encode(prompt, tools, tenant))
+            run = TokenRun(self._encoder.encode(prompt, tools, tenant, salt, options.keep))
             published = self._catalog.for_tenant(tenant) if reuse != "off" else Published(())
             matches = published.match(run) if reuse == "blend" else []
         if reuse == "off":
-            return Order(tenant, reuse, run)
+            return Order(tenant, salt, reuse, run)
         movable = [match for match in matches if reuse == "blend" and self.can_build(match.chunk)]
-        return Order(tenant, reuse, run, *published.longest_prefix(run.tokens), movable)
+        return Order(tenant, salt, reuse, run, *published.longest_prefix(run.tokens), movable)
 
 
 def _verified(

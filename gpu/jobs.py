@@ -1,23 +1,24 @@
 """The life of a request: admit, build, probe, prefill, decode, keep. Each job is a generator of work."""
 
-import time
-from collections.abc import Collection, Generator, Iterable
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 
+from dedup import DedupError
 from dedup.blending import TAIL
 from dedup.published import PublishedChunk
-from dedup.text.tokenizer import Tokenizer
 from dedup.tokens import Tokens, true_runs
 from gpu.building import Build, Builder
 from gpu.errors import EngineError
 from gpu.intake import Order
 from gpu.layout import Layout, Limits, lay_out
 from gpu.model.runner import ModelRunner
-from gpu.results import Prefill, Reply, Request, Usage
-from gpu.sampling import Sampler
+from gpu.replying import ReplyWriter
+from gpu.request import Request
+from gpu.results import MissReason, Prefill, Reply, Usage
 from gpu.scheduler import Steps, Work
 from gpu.store.block_store import BlockStore, Lease
 from gpu.store.pool import ABSENT, Positions, Slots, no_slots
@@ -34,58 +35,71 @@ class Workshop:
     builder: Builder
     runner: ModelRunner
     withdrawals: Withdrawals
-    tokenizer: Tokenizer
-    limits: Limits
-    stop_tokens: Collection[int]
+    context_limit: int
+    repair: float
 
 
 class WarmJob:
-    """Builds the first `length` tokens of a chunk ahead of any request."""
+    """Builds as much of a chunk as a request could use, ahead of any."""
 
-    def __init__(self, shop: Workshop, chunk: PublishedChunk, length: int) -> None:
-        self.request = Request()
-        self._shop, self._chunk, self._length = shop, chunk, length
+    def __init__(self, shop: Workshop, request: Request, chunk: PublishedChunk, pin: bool) -> None:
+        self.request, self.length, self.keep = request, 0, True
+        self.tenant: str | None = None
+        self._shop, self._chunk, self._pin = shop, chunk, pin
 
     def admit(self) -> tuple[Lease, Steps] | None:
-        build = self._shop.builder.find({self._chunk: self._length})[self._chunk]
+        length = min(self._shop.context_limit, self._shop.store.room_for(None))
+        build = self._shop.builder.find({self._chunk: length})[self._chunk]
         lease = self._shop.store.lease(None, build.slots, build.missing)
         return (lease, self._steps(build, lease)) if lease else None
 
     def _steps(self, build: Build, lease: Lease) -> Steps:
-        yield from self._shop.builder.complete(build, lease, lambda: self._shop.withdrawals.is_published(self._chunk))
+        yield from self._shop.builder.complete(build, lease, partial(self._shop.withdrawals.is_published, self._chunk))
+        if self._pin and self._shop.withdrawals.is_published(self._chunk):
+            try:
+                self._shop.store.pin(self._chunk, build.slots)
+            except DedupError as refusal:
+                return refusal
         return build.computed
 
 
 class PromptJob:
-    """Generates up to `max_tokens` with `sampler`; without one, ends by copying the prompt's KV out."""
+    """Generates up to `max_tokens` with `writer`; without one, ends by copying the prompt's KV out."""
 
     def __init__(
-        self, shop: Workshop, request: Request, order: Order, max_tokens: int, sampler: Sampler | None
+        self, shop: Workshop, request: Request, order: Order, keep: bool, max_tokens: int, writer: ReplyWriter | None
     ) -> None:
-        self.request = request
-        self._shop, self._order, self._sampler = shop, order, sampler
-        self._prompt_length = len(order.prompt)
+        self.request, self.keep = request, keep
+        self.tenant: str | None = order.tenant
+        self._shop, self._order, self._writer = shop, order, writer
+        self._prompt_length = request.prompt_tokens = len(order.prompt)
         # The last generated token never goes through the model, so it needs no slot.
-        self._length = self._prompt_length + max(max_tokens - 1, 0)
-        self._tokens: Tokens = np.resize(order.prompt.tokens, self._length)
-        self._table: Slots = np.full(self._length, ABSENT, dtype=np.int32)
+        self.length = self._prompt_length + max(max_tokens - 1, 0)
+        self._tokens: Tokens = np.resize(order.prompt.tokens, self.length)
+        self._table: Slots = np.full(self.length, ABSENT, dtype=np.int32)
+        self._limits = Limits(shop.store.room_for(order.tenant), shop.context_limit, shop.repair)
 
     def admit(self) -> tuple[Lease, Steps] | None:
-        shop, tenant = self._shop, self._order.tenant
+        shop, order = self._shop, self._order
         layout = Layout()
-        if self._order.reuse != "off":
-            order = self._order.still_usable(shop.withdrawals.listing)
-            layout = lay_out(order, shop.store.private(tenant), self._length, shop.limits)
+        miss_reason: MissReason | None = "reuse_off"
+        if order.reuse != "off":
+            own = shop.store.private(order.tenant, order.salt)
+            layout = lay_out(order.still_usable(shop.withdrawals.listing), own, self.length, self._limits)
+            miss_reason = own.recent.miss_reason(order.prompt.tokens, layout.inherited, order.reuse == "blend")
         builds = shop.builder.find(layout.builds)
         resident = [no_slots(), *(part.slots for part in layout.owned), *(build.slots for build in builds.values())]
-        private = self._length - layout.inherited - layout.moved + shop.limits.repairs(layout.moved)
-        lease = shop.store.lease(tenant, np.concatenate(resident), private + sum(b.missing for b in builds.values()))
-        return (lease, self._steps(layout, builds, lease)) if lease else None
+        private = self.length - layout.inherited - layout.moved + self._limits.repairs(layout.moved)
+        fresh = private + sum(build.missing for build in builds.values())
+        lease = shop.store.lease(order.tenant, np.concatenate(resident), fresh)
+        return (lease, self._steps(layout, builds, lease, miss_reason)) if lease else None
 
-    def _steps(self, layout: Layout, builds: dict[PublishedChunk, Build], lease: Lease) -> Steps:
+    def _steps(
+        self, layout: Layout, builds: dict[PublishedChunk, Build], lease: Lease, miss_reason: MissReason | None
+    ) -> Steps:
         shop, count = self._shop, self._prompt_length
-        for build in builds.values():
-            yield from shop.builder.complete(build, lease, lambda: lease.may_keep)
+        for chunk, build in builds.items():
+            yield from shop.builder.complete(build, lease, partial(shop.withdrawals.is_published, chunk))
         for start, slots in layout.owned:
             self._table[start : start + len(slots)] = slots
         for start, stop, chunk, source in layout.borrowed:
@@ -102,10 +116,11 @@ class PromptJob:
         self._keep(layout, lease, count)
 
         result: Prefill | Reply
-        if self._sampler is None:
+        if self._writer is None:
             result = self._copy_out(logits, usage)
         else:
-            result = yield from self._decode(self._sampler, logits, usage, lease)
+            yield from self._decode(self._writer, logits, lease)
+            result = self._writer.reply(usage, miss_reason)
         written = count + max(len(self.request.tokens) - 1, 0)
         self._keep(layout, lease, written, history=true_runs(literal[:written]))
         return result
@@ -113,7 +128,7 @@ class PromptJob:
     def _choose_repairs(self, layout: Layout, lease: Lease) -> Generator[Work, None, tuple[Positions, int]]:
         """The newly moved positions that the prompt's tail attends to most, and how many tokens it took to ask."""
         moved = np.concatenate([no_slots(), *(np.arange(*move, dtype=np.int32) for move in sorted(layout.moves))])
-        budget = self._shop.limits.repairs(len(moved))
+        budget = self._limits.repairs(len(moved))
         if budget in (0, len(moved)):
             return moved[:budget], 0
         tail = np.arange(self._prompt_length - TAIL, self._prompt_length, dtype=np.int32)
@@ -122,25 +137,15 @@ class PromptJob:
         self._shop.store.pool.written[self._table[tail]] = False  # The probe saw no literals, so its KV is void.
         return moved[np.argsort(-mass.cpu().numpy()[moved], kind="stable")[:budget]], TAIL
 
-    def _decode(
-        self, sampler: Sampler, logits: torch.Tensor, usage: Usage, lease: Lease
-    ) -> Generator[Work, None, Reply]:
-        request, first_token_seconds = self.request, 0.0
-        for position in range(self._prompt_length, self._length + 1):
-            token, logprob = sampler.sample(logits)
-            first_token_seconds = first_token_seconds or time.perf_counter() - request._arrived
-            request.logprobs.append(logprob)
-            request.tokens.append(token)
-            if token in self._shop.stop_tokens or position == self._length:
-                break
+    def _decode(self, writer: ReplyWriter, logits: torch.Tensor, lease: Lease) -> Generator[Work, None, None]:
+        for position in range(self._prompt_length, self.length + 1):
+            token = writer.next_token(logits, is_last=position == self.length)
+            if writer.stopped or position == self.length:
+                return
             self._tokens[position] = token
             if self._table[position] == ABSENT:
-                self._give_slots(np.arange(position, min(position + DECODE_SLOTS, self._length)), lease)
+                self._give_slots(np.arange(position, min(position + DECODE_SLOTS, self.length)), lease)
             logits = yield from self._compute(np.array([position], dtype=np.int32))
-        stopped = token in self._shop.stop_tokens
-        text = self._shop.tokenizer.decode(request.tokens[:-1] if stopped else request.tokens, skip_special=True)
-        tokens, logprobs = list(request.tokens), list(request.logprobs)
-        return Reply(text, tokens, logprobs, usage, "stop" if stopped else "length", first_token_seconds)
 
     def _copy_out(self, logits: torch.Tensor, usage: Usage) -> Prefill:
         runner, table = self._shop.runner, self._table[:-1]
@@ -149,7 +154,14 @@ class PromptJob:
         return Prefill(cache, input_ids, logits.float().clone(), usage)
 
     def _compute(self, positions: Positions, probe: bool = False) -> Generator[Work, None, torch.Tensor]:
-        work = Work(self._tokens, self._table, positions, wants_logits=not probe, is_probe=probe)
+        work = Work(
+            self._tokens,
+            self._table,
+            positions,
+            not probe,
+            probe,
+            is_decoding=bool(positions[0] >= self._prompt_length),
+        )
         yield work
         # Checked before anything is kept, or a later request would inherit the NaN.
         if work.result is None or not work.result.isfinite().all():
@@ -159,12 +171,17 @@ class PromptJob:
     def _give_slots(self, positions: np.ndarray, lease: Lease) -> None:
         self._table[positions] = lease.allocate(positions)
 
-    def _keep(self, layout: Layout, lease: Lease, length: int, history: Iterable[tuple[int, int]] = ()) -> None:
-        if self._order.reuse == "off" or not lease.may_keep:
+    def _keep(
+        self, layout: Layout, lease: Lease, length: int, history: Iterable[tuple[int, int]] | None = None
+    ) -> None:
+        if self._order.reuse == "off" or not self.keep or not lease.may_keep:
             return
-        own, exact = self._shop.store.private(self._order.tenant), layout.exact_until(length)
+        own, exact = self._shop.store.private(self._order.tenant, self._order.salt), layout.exact_until(length)
         own.exact.insert(self._tokens[:exact], self._table[:exact])
         if exact < length:
             own.blended.insert(self._tokens[:length], self._table[:length])
-        for start, stop in history:
+        if history is None:
+            own.recent.add(self._order.prompt.tokens, blended=exact < length)
+        for start, stop in history or ():
             own.history.add(self._tokens[start:stop], self._table[start:stop])
+        self._shop.store.enforce_quota(self._order.tenant)

@@ -1,12 +1,11 @@
 """What the engine hands back."""
 
-import time
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
 
-from gpu.errors import EngineError
+MissReason = Literal["reuse_off", "first_request", "diverged", "evicted"]
 
 
 @dataclass(frozen=True)
@@ -20,12 +19,24 @@ class Usage:
 
 
 @dataclass(frozen=True)
+class Delta:
+    """One generated token. `text` is empty while a character is incomplete, or could be the start of a stop string."""
+
+    text: str
+    token: int
+    logprob: float
+    top_logprobs: list[tuple[int, float]]
+
+
+@dataclass(frozen=True)
 class Reply:
     text: str
     tokens: list[int]  # With the end-of-text token, if the model gave one.
     logprobs: list[float]  # Of each token under the model itself, before temperature or any cut.
     usage: Usage
     finish_reason: Literal["stop", "length"]
+    stop_string: str | None  # The one that ended the reply. It is not in `text`.
+    miss_reason: MissReason | None  # Why no longer a prefix was reused, from the tenant's own history alone.
     first_token_seconds: float = field(compare=False)
 
 
@@ -58,33 +69,3 @@ class Stats:
     def kv_bytes(self) -> int:
         """The part of the pool that holds something."""
         return (self.cached_tokens + self.in_use_tokens) * self.bytes_per_token
-
-
-class Request:
-    """A submitted request. `tokens` and `logprobs` grow as the engine steps."""
-
-    def __init__(self) -> None:
-        self.tokens: list[int] = []
-        self.logprobs: list[float] = []
-        self._arrived = time.perf_counter()
-        self._outcome: Any = None
-        self._done = False
-
-    @property
-    def done(self) -> bool:
-        return self._done
-
-    def result(self) -> Reply:
-        """The reply. Raises `EngineError` if the request failed, was cancelled or is not done."""
-        reply: Reply = self._value()
-        return reply
-
-    def _value(self) -> Any:
-        if not self._done:
-            raise EngineError("the request is not done: call step() until it is")
-        if isinstance(self._outcome, EngineError):
-            raise self._outcome
-        return self._outcome
-
-    def _finish(self, outcome: object) -> None:
-        self._outcome, self._done = outcome, True

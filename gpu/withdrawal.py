@@ -49,6 +49,7 @@ class Withdrawals:
                 had, has = (set(scopes_of(lease.tenant, listing.groups)) for listing in (before, now))
                 lease.may_keep &= had <= has and had.isdisjoint(change.shrunk)
         self.listing = now
+        self._store.unpin(lambda chunk: not self.is_published(chunk))
         return True
 
     def _withdraw(self, scope: str, remaining: Published) -> None:

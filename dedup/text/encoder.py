@@ -1,10 +1,12 @@
 """Any kind of prompt to checked token IDs."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dedup.errors import PromptError, require_unicode
 from dedup.identity import require_name
+from dedup.per_tenant import PerTenant, require_salt
 from dedup.text.messages import Message, Tool
 from dedup.text.template import ChatTemplate
 from dedup.text.tokenizer import PieceMemo, Tokenizer
@@ -27,41 +29,49 @@ class PromptEncoder:
         self._max_tokens = max_tokens
         self._limit = f"the limit of {max_tokens:,} tokens ({limit_cause})"
         self._max_characters = min(max_tokens * self.tokenizer.longest_token * 2, MAX_PROMPT_CHARACTERS)
-        self._memo_tokens = memo_tokens
         self._id_count = id_count or self.tokenizer.id_count
-        self._memos: dict[str, PieceMemo] = {}
+        self._memos = PerTenant(lambda: PieceMemo(memo_tokens), memo_tokens)
 
-    def encode(self, prompt: Prompt, tools: Sequence[Tool] | None, tenant: str) -> Tokens:
+    def encode(
+        self, prompt: Prompt, tools: Sequence[Tool] | None, tenant: str, salt: str | None = None, keep: bool = True
+    ) -> Tokens:
         require_name("a tenant", tenant)
+        require_salt(salt)
+        memo = self._memos.get(tenant, salt) if keep else None
         ids: Any = prompt
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            ids = self._encode_messages(prompt, tools, tenant)
+            ids = self._encode_messages(prompt, tools, memo)
         elif tools:
             raise PromptError("tools need a prompt that is a list of messages")
         elif isinstance(prompt, str):
-            ids = self._encode_text(prompt, tenant)
+            ids = self._encode_text(prompt, memo)
         elif isinstance(prompt, list | tuple):
             self._require_length(len(prompt))
         tokens = checked_token_ids(ids, self._id_count)
         self._require_length(len(tokens))
         return tokens
 
-    def forget(self, tenant: str) -> None:
-        require_name("a tenant", tenant)
-        self._memos.pop(tenant, None)
+    def count(self, prompt: Prompt, tools: Sequence[Tool] | None, tenant: str) -> int:
+        """The prompt's length, past the limit on tokens too. Keeps nothing."""
+        unlimited = copy.copy(self)
+        unlimited._max_tokens = unlimited._max_characters = MAX_PROMPT_CHARACTERS
+        unlimited._limit = f"the limit of {MAX_PROMPT_CHARACTERS:,} tokens"
+        return len(unlimited.encode(prompt, tools, tenant, keep=False))
 
-    def _encode_messages(self, messages: Sequence[Any], tools: Sequence[Tool] | None, tenant: str) -> Any:
+    def forget(self, tenant: str) -> None:
+        self._memos.forget(tenant)
+
+    def _encode_messages(self, messages: Sequence[Any], tools: Sequence[Tool] | None, memo: PieceMemo | None) -> Any:
         if len(messages) > self._max_tokens:
             raise PromptError(f"the prompt has {len(messages):,} messages, past {self._limit}")
         text = self.template.render(messages, tools)
         if self.template.needs_own_encoding:
             self._require_text(text)
             return self.template.encode(messages, tools)
-        return self._encode_text(text, tenant)
+        return self._encode_text(text, memo)
 
-    def _encode_text(self, text: str, tenant: str) -> Tokens:
+    def _encode_text(self, text: str, memo: PieceMemo | None) -> Tokens:
         self._require_text(text)
-        memo = self._memos.get(tenant) or self._memos.setdefault(tenant, PieceMemo(self._memo_tokens))
         tokens = self.tokenizer.encode(text, memo, self._max_tokens)
         if len(tokens) > self._max_tokens:
             raise PromptError(f"the prompt has at least {len(tokens):,} tokens, past {self._limit}")

@@ -25,7 +25,8 @@ class PieceMemo:
     """One tenant's recently tokenised pieces, up to `capacity` tokens. Shared between tenants, it could be timed."""
 
     def __init__(self, capacity: int) -> None:
-        self._room = capacity
+        self.size = 0
+        self._capacity = capacity
         self._pieces: OrderedDict[Piece, Tokens] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -42,9 +43,9 @@ class PieceMemo:
             for piece, tokens in pieces.items():
                 if piece not in self._pieces:
                     self._pieces[piece] = tokens
-                    self._room -= len(tokens) + _PIECE_OVERHEAD
-            while self._room < 0:
-                self._room += len(self._pieces.popitem(last=False)[1]) + _PIECE_OVERHEAD
+                    self.size += len(tokens) + _PIECE_OVERHEAD
+            while self.size > self._capacity:
+                self.size -= len(self._pieces.popitem(last=False)[1]) + _PIECE_OVERHEAD
 
 
 class Tokenizer:
@@ -88,6 +89,9 @@ class Tokenizer:
 
     def decode(self, tokens: Sequence[int], skip_special: bool = False) -> str:
         return str(self._backend.decode(list(tokens), skip_special_tokens=skip_special))
+
+    def to_json(self) -> str:
+        return str(self._backend.to_str())
 
     def _encode_pieces(self, pieces: Sequence[Piece]) -> list[Tokens]:
         encoded = self._encode_texts([LEAD + text if after_word else text for text, after_word in pieces])

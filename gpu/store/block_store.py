@@ -6,12 +6,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dedup import DedupError
+from dedup.published import PublishedChunk
 from dedup.tokens import Tokens
 from gpu.errors import StoreError
-from gpu.store.eviction import evict
+from gpu.store.eviction import Picker, evict, trim_to_quota
 from gpu.store.history import ResidentHistory
 from gpu.store.pool import Positions, SlotMask, SlotPool, Slots, no_slots
-from gpu.store.tree import Block, Tree
+from gpu.store.recent import RecentPrompts
+from gpu.store.tree import Block, Share, Tree
+
+MAX_SALTS = 256  # For each tenant. Past it, the least recently used one's cache goes.
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,11 @@ class TenantCache:
     exact: Tree
     blended: Tree
     history: ResidentHistory
+    recent: RecentPrompts
+
+    def cut(self, doomed: SlotMask) -> None:
+        self.exact.cut(doomed)
+        self.blended.cut(doomed)
 
 
 class BlockStore:
@@ -31,26 +41,68 @@ class BlockStore:
         self.leases: set[Lease] = set()
         self._recency: OrderedDict[Block, Tree] = OrderedDict()
         self._published: dict[str, Tree] = {}
-        self._tenants: dict[str, TenantCache] = {}
+        self._tenants: dict[str, OrderedDict[str | None, TenantCache]] = {}
+        self.shares: dict[str, Share] = {}
+        self.pins: dict[PublishedChunk, Lease] = {}
+        self._reserved = self._pinned = 0
 
     def published(self, scope: str) -> Tree:
         if scope not in self._published:
             self._published[scope] = Tree(self.pool, self._recency, None)
         return self._published[scope]
 
-    def private(self, tenant: str) -> TenantCache:
-        if tenant not in self._tenants:
-            exact, blended = (Tree(self.pool, self._recency, tenant) for _ in range(2))
+    def private(self, tenant: str, salt: str | None = None) -> TenantCache:
+        caches = self._tenants.setdefault(tenant, OrderedDict())
+        if salt not in caches:
+            if len(caches) >= MAX_SALTS:
+                caches.popitem(last=False)[1].cut(self._everything())
+            exact, blended = (Tree(self.pool, self._recency, self.shares.setdefault(tenant, Share())) for _ in range(2))
             # Twice the pool, since runs that have lost their slots count until they are next matched.
             history = ResidentHistory(tenant, self.pool, 2 * self.pool.capacity)
-            self._tenants[tenant] = TenantCache(exact, blended, history)
-        return self._tenants[tenant]
+            caches[salt] = TenantCache(exact, blended, history, RecentPrompts())
+        caches.move_to_end(salt)
+        return caches[salt]
+
+    def room_for(self, tenant: str | None) -> int:
+        """The slots that a tenant's request can count on in an idle pool. Safe to read from any thread."""
+        share = self.shares.get(tenant or "")
+        return self.pool.capacity - self._pinned - self._reserved + (share.reserved if share else 0)
+
+    def quota_of(self, tenant: str | None) -> int | None:
+        share = self.shares.get(tenant or "")
+        return share.quota if share else None
+
+    def set_limits(self, tenant: str, quota: int | None, reserved: int) -> None:
+        share = self.shares.setdefault(tenant, Share())
+        self._require_spare(reserved - share.reserved)
+        self._reserved += reserved - share.reserved
+        share.quota, share.reserved = quota, reserved
+        self.enforce_quota(tenant)
+
+    def enforce_quota(self, tenant: str) -> None:
+        trim_to_quota(self._recency, self.shares[tenant])
+
+    def pin(self, chunk: PublishedChunk, slots: Slots) -> None:
+        if not any(pinned.id == chunk.id for pinned in self.pins):
+            self._require_spare(len(slots))
+            self._pinned += len(slots)
+            self.pins = {**self.pins, chunk: Lease(self, None, slots, 0)}  # Replaced whole: any thread may read it.
+
+    def unpin(self, picks: Callable[[PublishedChunk], bool]) -> None:
+        for chunk in filter(picks, self.pins):
+            self._pinned -= len(self.pins[chunk].held[0])
+            self.pins[chunk].release()
+        self.pins = {chunk: lease for chunk, lease in self.pins.items() if lease in self.leases}
 
     def lease(self, tenant: str | None, resident: Slots, fresh: int) -> "Lease | None":
         """Hold `resident` and promise `fresh` more slots, or return None if running requests leave too few."""
         newly_held = len(np.unique(resident[self.pool.holds[resident] == 0]))
         promised = sum(lease.promised for lease in self.leases)
-        if self.pool.in_use + promised + newly_held + fresh > self.pool.capacity:
+        # Only a request that runs alone may count on evicting its own reserved share: others could not.
+        own = self.shares.get(tenant or "") if len(self.leases) == len(self.pins) else None
+        shares = self.shares.values() if self._reserved else ()
+        protected = sum(min(share.size, share.reserved) for share in shares if share is not own)
+        if self.pool.in_use + promised + protected + newly_held + fresh > self.pool.capacity:
             return None
         return Lease(self, tenant, resident, fresh)
 
@@ -58,13 +110,13 @@ class BlockStore:
         """Against one-off traffic: a tenant with over half the pool pays first, and published blocks may keep half."""
         if count <= self.pool.free:
             return
-        half, own = self.pool.capacity // 2, self._tenants.get(tenant or "")
-        first: list[Callable[[Tree], bool]] = []
-        if own and own.exact.size + own.blended.size + count > half:
-            first.append(lambda tree: tree.tenant == tenant)
+        half, own = self.pool.capacity // 2, self.shares.get(tenant or "")
+        first: list[Picker] = []
+        if own and own.size + count > half:
+            first.append(lambda tree: tree.share is own)
         if sum(tree.size for tree in self._published.values()) <= half:
-            first.append(lambda tree: tree.tenant is not None)
-        evict(self.pool, self._recency, count, first)
+            first.append(lambda tree: tree.share is not None)
+        evict(self.pool, self._recency, count, first, own)
 
     def withdraw(self, scope: str, still_published: Callable[[Tokens], int]) -> None:
         """Shorten each of a scope's paths to its part that is still published, and cut the paths that used the rest."""
@@ -77,18 +129,16 @@ class BlockStore:
 
     def revoke(self, tenant: str, scope: str) -> None:
         """Cut a tenant's paths where they use a scope that it has left."""
-        if scope in self._published and (own := self._tenants.get(tenant)):
+        if scope in self._published:
             doomed = self._mask(self._published[scope].slots())
-            own.exact.cut(doomed)
-            own.blended.cut(doomed)
+            for own in self._tenants.get(tenant, {}).values():
+                own.cut(doomed)
 
     def forget(self, tenant: str) -> None:
         for lease in self.leases:
             lease.may_keep &= lease.tenant != tenant
-        if own := self._tenants.pop(tenant, None):
-            everything = np.ones(self.pool.capacity, dtype=np.bool_)
-            own.exact.cut(everything)
-            own.blended.cut(everything)
+        for own in self._tenants.pop(tenant, OrderedDict()).values():
+            own.cut(self._everything())
 
     def validate(self) -> None:
         """Raise unless every reference count is explained by a tree or a lease, and every promise can be kept."""
@@ -101,14 +151,25 @@ class BlockStore:
                 raise StoreError(f"the counts of {what} slots are wrong")
         if sum(tree.size for tree in trees) != len(kept):
             raise StoreError("the sizes of the trees are wrong")
+        if sum(share.size for share in self.shares.values()) != sum(tree.size for tree in self._private_trees()):
+            raise StoreError("the sizes of the shares are wrong")
         if {block for tree in trees for block in tree.blocks()} != set(self._recency):
             raise StoreError("the eviction order and the trees hold different blocks")
         if self.pool.in_use + sum(lease.promised for lease in self.leases) > self.pool.capacity:
             raise StoreError("more slots are promised than exist")
 
     def _private_trees(self) -> Iterator[Tree]:
-        for own in self._tenants.values():
-            yield from (own.exact, own.blended)
+        for caches in self._tenants.values():
+            for own in caches.values():
+                yield from (own.exact, own.blended)
+
+    def _require_spare(self, count: int) -> None:
+        total, half = self._reserved + self._pinned + count, self.pool.capacity // 2
+        if count > 0 and total > half:
+            raise DedupError(f"reserved and pinned tokens would be {total:,}, past half of kv_tokens ({half:,})")
+
+    def _everything(self) -> SlotMask:
+        return np.ones(self.pool.capacity, dtype=np.bool_)
 
     def _mask(self, slots: Slots) -> SlotMask:
         mask = np.zeros(self.pool.capacity, dtype=np.bool_)

@@ -6,34 +6,52 @@ from collections.abc import Callable
 import numpy as np
 
 from gpu.store.pool import SlotPool
-from gpu.store.tree import Block, Tree
+from gpu.store.tree import Block, Share, Tree
 
 Rule = Callable[[Block, Tree], int]  # How many of a leaf's leading slots must stay.
+Picker = Callable[[Tree], bool]
 
 
-def evict(pool: SlotPool, recency: OrderedDict[Block, Tree], count: int, first: list[Callable[[Tree], bool]]) -> None:
+def evict(
+    pool: SlotPool, recency: OrderedDict[Block, Tree], count: int, first: list[Picker], own: Share | None
+) -> None:
     """Trim the least recently used leaves until `count` slots are free, starting with the trees that `first` picks.
 
-    Succeeds whenever that many slots are not in use.
+    Reserved shares go last, and the requester's `own` before another's: admission sees to it that those are never
+    needed. Succeeds whenever that many slots are not in use.
     """
+
+    def reserved(leaf: Block, tree: Tree) -> int:
+        excess = tree.share.size - tree.share.reserved if tree.share else len(leaf.slots)
+        return min(max(len(leaf.slots) - excess, 0), len(leaf.slots))
 
     def idle(leaf: Block, tree: Tree) -> int:
         held = pool.holds[leaf.slots] > 0
         # Dropping a published slot that a tenant's path keeps frees nothing, and invites a second copy.
-        busy = held | (pool.keeps[leaf.slots] > 1) if tree.tenant is None else held & ~pool.shared[leaf.slots]
-        return int(np.flatnonzero(busy)[-1]) + 1 if busy.any() else 0
+        busy = held & ~pool.shared[leaf.slots] if tree.share else held | (pool.keeps[leaf.slots] > 1)
+        return max(int(np.flatnonzero(busy)[-1]) + 1 if busy.any() else 0, reserved(leaf, tree))
 
-    def idle_among(picks: Callable[[Tree], bool]) -> Rule:
+    def idle_among(picks: Picker) -> Rule:
         return lambda leaf, tree: idle(leaf, tree) if picks(tree) else len(leaf.slots)
 
     # A request may hold the middle of a path. Only giving up that path frees what stands before it.
-    def any_private(leaf: Block, tree: Tree) -> int:
-        return idle(leaf, tree) if tree.tenant is None else 0
+    def unreserved_private(leaf: Block, tree: Tree) -> int:
+        return reserved(leaf, tree) if tree.share else idle(leaf, tree)
 
-    rules: list[Rule] = [*map(idle_among, first), idle, any_private, lambda *_: 0]
+    def own_too(leaf: Block, tree: Tree) -> int:
+        return 0 if tree.share is own else reserved(leaf, tree)
+
+    rules: list[Rule] = [*map(idle_among, first), idle, unreserved_private, reserved, own_too, lambda *_: 0]
     for rule in rules:
         while pool.free < count and _sweep(pool, recency, count, rule):
             pass
+
+
+def trim_to_quota(recency: OrderedDict[Block, Tree], share: Share) -> None:
+    if share.quota is not None and share.size > share.quota:
+        for block, tree in list(recency.items()):
+            if tree.share is share and share.size > share.quota:
+                tree.trim(block, max(len(block.slots) - (share.size - share.quota), 0))
 
 
 def _sweep(pool: SlotPool, recency: OrderedDict[Block, Tree], count: int, rule: Rule) -> bool:

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -21,14 +22,23 @@ class Block:
         self.children: dict[int, Block] = {}
 
 
+@dataclass(eq=False)
+class Share:
+    """A tenant's part of the pool, by logical size: a slot counts once for each place where its paths have it."""
+
+    size: int = 0
+    reserved: int = 0  # Up to this size, only the tenant's own traffic evicts its blocks.
+    quota: int | None = None
+
+
 class Tree:
     """Keeps each slot once for each place where it stands.
 
     `recency` lists the blocks of all trees, least recently used first, and a block always before its parent.
     """
 
-    def __init__(self, pool: SlotPool, recency: "OrderedDict[Block, Tree]", tenant: str | None) -> None:
-        self.tenant = tenant  # None for a tree of published chunks.
+    def __init__(self, pool: SlotPool, recency: "OrderedDict[Block, Tree]", share: Share | None) -> None:
+        self.share = share  # None for a tree of published chunks.
         self.size = 0
         self._pool = pool
         self._recency = recency
@@ -46,13 +56,13 @@ class Tree:
             leaf = Block(tokens[depth:], slots[depth:], block)
             block.children[int(tokens[depth])] = leaf
             block = leaf
-            self.size += len(leaf.slots)
+            self._grow(len(leaf.slots))
         self._refresh(block)
 
     def trim(self, leaf: Block, length: int) -> None:
         """Shorten a leaf to `length` slots; at 0 it goes."""
         self._pool.drop(leaf.slots[length:])
-        self.size -= len(leaf.slots) - length
+        self._grow(length - len(leaf.slots))
         if length:
             leaf.tokens, leaf.slots = leaf.tokens[:length].copy(), leaf.slots[:length].copy()
         elif leaf.parent:
@@ -84,6 +94,11 @@ class Tree:
             if not leaf.children:
                 path = list(_ancestry(leaf))[::-1]
                 yield np.concatenate([b.tokens for b in path]), np.concatenate([b.slots for b in path])
+
+    def _grow(self, count: int) -> None:
+        self.size += count
+        if self.share:
+            self.share.size += count
 
     def _walk(self, tokens: Tokens) -> Iterator[tuple[Block, int]]:
         block, depth = self._root, 0

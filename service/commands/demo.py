@@ -13,7 +13,7 @@ from service.commands.options import DEFAULT_MODEL, Subcommands, add_command, ad
 
 if TYPE_CHECKING:
     from gpu import Engine, Reply
-    from gpu.intake import Reuse
+    from gpu.options import Reuse
 
 LICENCE_CHARACTERS = 6_000  # Long enough to matter, and short enough for two cores.
 REPLY_TOKENS = 24

@@ -4,6 +4,7 @@ from collections import Counter
 import pytest
 import torch
 
+from gpu.options import Options
 from gpu.sampling import Sampler
 from tests.gpu.support import engine_of, run_all, tiny_model
 from tests.support import ids, text
@@ -24,8 +25,8 @@ LOGITS = torch.tensor(PROBABILITIES).log() + 3
     ],
 )
 def test_draws_follow_the_settings_and_logprobs_follow_the_model(settings, weights):
-    sampler = Sampler(*settings, seed=0)
-    draws = [sampler.sample(LOGITS) for _ in range(3000)]
+    sampler = Sampler(Options(**dict(zip(("temperature", "top_p", "top_k"), settings, strict=True)), seed=0), 5)
+    draws = [sampler.sample(LOGITS)[:2] for _ in range(3000)]
     counts = Counter(token for token, _ in draws)
     assert set(counts) == {token for token, weight in enumerate(weights) if weight}
     assert [counts[token] / 3000 for token in range(5)] == pytest.approx([w / sum(weights) for w in weights], abs=0.03)

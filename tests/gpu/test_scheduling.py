@@ -66,7 +66,7 @@ def test_requests_wait_for_a_build_under_way_and_take_it_over_if_it_stops(
     engine.step()
     assert engine._shop.store.published("public").size == 0  # Part written, so not visible.
     if cancel_builder:
-        engine.cancel(first)
+        first.cancel()
     run_all(engine)
     assert engine.stats().built_tokens == 150
     for request in others:
@@ -149,7 +149,7 @@ def test_random_traffic_and_cancellations_in_a_small_pool(model, vocabulary, new
             engine.step()
             engine._shop.store.validate()
         if random.random() < 0.2:
-            engine.cancel(sent.pop(random.integers(len(sent)))[2])
+            sent.pop(random.integers(len(sent)))[2].cancel()
         if random.random() < 0.1:
             vocabulary.remove(chunks[number := random.integers(3)])
             engine.step()
@@ -173,10 +173,10 @@ def test_a_request_reports_that_it_is_waiting_or_cancelled(engine):
     request = engine.submit(DOCUMENT, tenant="a")
     with pytest.raises(EngineError, match="not done"):
         request.result()
-    engine.cancel(request)
+    request.cancel()
+    assert not engine.step()
     with pytest.raises(EngineError, match="cancelled"):
         request.result()
-    assert not engine.step()
 
 
 @pytest.mark.parametrize(

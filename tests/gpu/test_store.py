@@ -13,10 +13,14 @@ def put(store, tree, tokens, tenant="a"):
     resident = tree.lookup(tokens)
     lease = store.lease(tenant, resident, len(tokens) - len(resident))
     if lease:
-        fresh = lease.allocate(np.arange(len(resident), len(tokens)), shared=tree.tenant is None)
+        fresh = lease.allocate(np.arange(len(resident), len(tokens)), shared=tree.share is None)
         store.pool.written[fresh] = True
         tree.insert(tokens, np.concatenate([resident, fresh]))
     return lease
+
+
+def tenant_of(store, tree):
+    return next((tenant for tenant, share in store.shares.items() if share is tree.share), None)
 
 
 def depth(tree, tokens):
@@ -35,7 +39,7 @@ def test_random_inserts_pins_and_evictions_keep_the_accounts_and_the_contents(se
             tree, tokens = trees[random.integers(3)], random.integers(0, 2, random.integers(1, 14)).tolist()
             longest = max((common_prefix(path, as_tokens(tokens)) for path, _ in tree.paths()), default=0)
             assert depth(tree, tokens) == longest
-            if lease := put(store, tree, tokens, tree.tenant):
+            if lease := put(store, tree, tokens, tenant_of(store, tree)):
                 pinned.append(lease)
                 contents |= {slot: (tree, tokens[: longest + n + 1]) for n, slot in enumerate(lease.held[1])}
         store.validate()
@@ -62,7 +66,7 @@ def test_eviction_takes_only_what_is_needed_from_the_end_of_the_oldest_path():
     store = BlockStore(12)
     trees = [store.private(tenant).exact for tenant in "abcd"]
     for tree in (*trees[:3], trees[0]):
-        put(store, tree, [1, 2, 3, 4], tree.tenant).release()
+        put(store, tree, [1, 2, 3, 4], tenant_of(store, tree)).release()
     put(store, trees[3], [1, 2, 3], "d").release()
     assert [depth(tree, [1, 2, 3, 4]) for tree in trees] == [4, 1, 4, 3]
     store.validate()

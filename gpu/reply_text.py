@@ -1,0 +1,49 @@
+"""A reply's text as its tokens arrive: whole characters only, and nothing of a stop string."""
+
+from collections.abc import Sequence
+
+from dedup import DedupError
+from dedup.text.tokenizer import Tokenizer
+
+MAX_STOP_STRINGS, MAX_STOP_LENGTH = 64, 1024
+_MOST_PENDING = 64  # Tokens that still make no character are broken bytes, not the start of one.
+
+
+class ReplyText:
+    def __init__(self, tokenizer: Tokenizer, stop: str | Sequence[str] | None) -> None:
+        strings = [stop] if isinstance(stop, str) else stop or []
+        if not isinstance(strings, list | tuple) or not all(isinstance(s, str) and s for s in strings):
+            raise DedupError("stop must be a non-empty string, or a list of them")
+        if len(strings) > MAX_STOP_STRINGS or any(len(string) > MAX_STOP_LENGTH for string in strings):
+            raise DedupError(f"stop takes at most {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH:,} characters")
+        self.stop_string: str | None = None
+        self._tokenizer, self._stops = tokenizer, strings
+        self._context: list[int] = []  # Decoded before the pending tokens, since a decoder may drop a leading space.
+        self._pending: list[int] = []
+        self._held = ""
+
+    def add(self, token: int | None, is_last: bool) -> str:
+        """The text that is now certain. `token` is None for one that has no text."""
+        self._pending += [] if token is None else [token]
+        text = self._held + self._decode(is_last)
+        found = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if found:
+            _, at, self.stop_string = min(found)
+            return text[:at]
+        certain = len(text) if is_last else self._certain(text)
+        self._held = text[certain:]
+        return text[:certain]
+
+    def _decode(self, is_last: bool) -> str:
+        before = self._tokenizer.decode(self._context, skip_special=True)
+        text = self._tokenizer.decode(self._context + self._pending, skip_special=True)[len(before) :]
+        if text.endswith("\ufffd") and not is_last and len(self._pending) < _MOST_PENDING:
+            return ""
+        if text:
+            self._context, self._pending = self._pending, []
+        return text
+
+    def _certain(self, text: str) -> int:
+        """Where the longest ending that could still become a stop string starts."""
+        starts = range(max(len(text) - MAX_STOP_LENGTH, 0), len(text))
+        return next((at for at in starts if any(stop.startswith(text[at:]) for stop in self._stops)), len(text))

@@ -1,0 +1,58 @@
+"""Turns a request's logits, one position after another, into its reply."""
+
+import time
+from collections.abc import Collection
+
+import torch
+
+from dedup.text.tokenizer import Tokenizer
+from gpu.json_constraint import JsonConstraint
+from gpu.options import Options
+from gpu.reply_text import ReplyText
+from gpu.request import Request
+from gpu.results import Delta, MissReason, Reply, Usage
+from gpu.sampling import Sampler
+
+
+class ReplyWriter:
+    """Making one checks the options, so that a bad one is refused before anything is queued."""
+
+    def __init__(
+        self,
+        request: Request,
+        options: Options,
+        tokenizer: Tokenizer,
+        id_count: int,
+        stop_tokens: Collection[int],
+        constraint: JsonConstraint | None,
+    ) -> None:
+        self._request, self._constraint = request, constraint
+        self._sampler = Sampler(options, id_count)
+        self._text = ReplyText(tokenizer, options.stop)
+        self._stop_tokens = () if options.ignore_eos else stop_tokens
+        self._first_token_seconds = 0.0
+        self.stopped = False
+
+    def next_token(self, logits: torch.Tensor, is_last: bool) -> int:
+        forbidden = self._constraint.forbidden(logits) if self._constraint else None
+        token, logprob, alternatives = self._sampler.sample(logits, forbidden)
+        self._first_token_seconds = self._first_token_seconds or time.perf_counter() - self._request._arrived
+        is_end = token in self._stop_tokens
+        self.stopped = is_end or (self._constraint is not None and self._constraint.accept(token))
+        text = self._text.add(None if is_end else token, is_last or self.stopped)
+        self.stopped |= self._text.stop_string is not None
+        self._request._add(Delta(text, token, logprob, alternatives))
+        return token
+
+    def reply(self, usage: Usage, miss_reason: MissReason | None) -> Reply:
+        request = self._request
+        return Reply(
+            text="".join(delta.text for delta in request._deltas),
+            tokens=list(request.tokens),
+            logprobs=list(request.logprobs),
+            usage=usage,
+            finish_reason="stop" if self.stopped else "length",
+            stop_string=self._text.stop_string,
+            miss_reason=miss_reason,
+            first_token_seconds=self._first_token_seconds,
+        )

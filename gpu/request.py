@@ -1,0 +1,104 @@
+"""A request in flight, and following it from a thread or from an event loop."""
+
+import asyncio
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from gpu.errors import EngineError
+from gpu.results import Delta, Reply
+
+
+class Request:
+    """`tokens` and `logprobs` grow as the engine steps.
+
+    Iterating over it, with `for` or `async for`, gives a `Delta` for each token while a background thread steps the
+    engine. Leaving the loop early cancels it.
+    """
+
+    def __init__(self, start_stepping: Callable[[], None]) -> None:
+        self.prompt_tokens = 0
+        self.tokens: list[int] = []
+        self.logprobs: list[float] = []
+        self._start_stepping = start_stepping
+        self._arrived = time.perf_counter()
+        self._deltas: list[Delta] = []
+        self._listeners: list[Callable[[], None]] = []
+        self._outcome: Any = None
+        self._done = False
+        self._cancelled = False
+
+    @property
+    def done(self) -> bool:
+        return self._done
+
+    def result(self) -> Reply:
+        """The reply. Raises `EngineError` if the request failed, was cancelled or is not done."""
+        reply: Reply = self._value()
+        return reply
+
+    def cancel(self) -> None:
+        """End it, and free its slots, at the engine's next step. Never waits, and does nothing once it is done."""
+        self._cancelled = True
+
+    def __iter__(self) -> Iterator[Delta]:
+        changed, seen = threading.Event(), 0
+        with self._followed(changed.set):
+            while not self._done or seen < len(self._deltas):
+                if seen < len(self._deltas):
+                    yield self._deltas[seen]
+                    seen += 1
+                else:
+                    changed.wait()
+                    changed.clear()
+        self._value()
+
+    async def __aiter__(self) -> AsyncIterator[Delta]:
+        loop, changed, seen = asyncio.get_running_loop(), asyncio.Event(), 0
+
+        def notify() -> None:
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(changed.set)
+
+        with self._followed(notify):
+            while not self._done or seen < len(self._deltas):
+                if seen < len(self._deltas):
+                    yield self._deltas[seen]
+                    seen += 1
+                else:
+                    await changed.wait()
+                    changed.clear()
+        self._value()
+
+    @contextmanager
+    def _followed(self, listener: Callable[[], None]) -> Iterator[None]:
+        self._listeners.append(listener)
+        self._start_stepping()
+        try:
+            yield
+        finally:
+            self._listeners.remove(listener)
+            self.cancel()
+
+    def _value(self) -> Any:
+        if not self._done:
+            raise EngineError("the request is not done: iterate over it, or call step() until it is")
+        if isinstance(self._outcome, Exception):
+            raise self._outcome
+        return self._outcome
+
+    def _add(self, delta: Delta) -> None:
+        self.logprobs.append(delta.logprob)
+        self.tokens.append(delta.token)
+        self._deltas.append(delta)
+        self._notify()
+
+    def _finish(self, outcome: object) -> None:
+        self._outcome, self._done = outcome, True
+        self._notify()
+
+    def _notify(self) -> None:
+        for listener in tuple(self._listeners):
+            listener()
