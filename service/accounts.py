@@ -13,7 +13,7 @@ from typing import Any
 
 from dedup import DedupError, VocabularyError, database
 from dedup.identity import require_name, tenant_scope
-from service import audit
+from service import audit_log
 
 ADMIN = "admin"  # The name that the admin's key acts under. No tenant can have it.
 LOCAL = "local"  # The one tenant of a server without keys.
@@ -106,7 +106,7 @@ class Accounts:
             try:
                 yield
                 scope = None if name == ADMIN else tenant_scope(name)
-                self._run(audit.INSERT, time.time(), actor, action, name, scope)
+                self._run(audit_log.INSERT, time.time(), actor, action, name, scope)
                 self._run("COMMIT")
             finally:
                 self._connection.rollback()

@@ -13,7 +13,7 @@ from dedup import DedupError
 from dedup.identity import require_name
 from service import terminal
 from service.accounts import ADMIN, Accounts
-from service.audit import command_line_actor
+from service.audit_log import command_line_actor
 from service.commands.options import DEFAULT_DB, Subcommands, add_command, add_db, positive
 
 _MAX_GRACE_SECONDS = 366 * 86_400

@@ -18,7 +18,7 @@ from dedup.licences import find_licences
 from dedup.undo import undo_import
 from dedup.vocabulary import MAX_CHUNK_CHARACTERS
 from service import terminal
-from service.audit import audited, command_line_actor
+from service.audit_log import audited, command_line_actor
 from service.commands.options import DEFAULT_DB, Subcommands, add_command, add_db, open_vocabulary
 from service.prompt_file import read_prompt
 

@@ -34,7 +34,8 @@ class Authenticator:
         self._accounts = Accounts(settings.db)
         self._accounts_at_once = Accounts(settings.db, wait=False)
         self.keyless = is_keyless(settings, self._accounts)  # Once false, it stays so.
-        self.tenants_at_start = [LOCAL] if self.keyless else sorted(self._accounts.valid_keys().keys() - {ADMIN})
+        with_keys = [name for name, keys in self._accounts.valid_keys().items() if keys and name != ADMIN]
+        self.tenants_at_start = [LOCAL] if self.keyless else with_keys
 
     async def identify(self, request: web.Request) -> Caller | None:
         """None for a request that claims to be nobody. A false claim raises `ApiError`."""

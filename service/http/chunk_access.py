@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dedup import Chunk, Vocabulary
 from dedup.identity import tenant_scope
 from dedup.vocabulary import scopes_of
-from service import audit
+from service import audit_log
 from service.http.caller import Caller
 from service.http.errors import ApiError
 
@@ -31,7 +31,7 @@ class ChunkAccess:
     def publish(self, scope: str, write: Callable[[], str]) -> Chunk:
         """`write` publishes to `scope`. It is undone if that takes a tenant past its bounds."""
         self._require_owner(scope)
-        with audit.audited(self._vocabulary, self._caller.actor, scope):
+        with audit_log.audited(self._vocabulary, self._caller.actor, scope):
             chunk = self._vocabulary.get(write())
             if not self._caller.is_admin:
                 self._require_within_bounds(self._vocabulary.chunks(scope=scope))
@@ -40,15 +40,15 @@ class ChunkAccess:
     def remove(self, chunk_id: str) -> None:
         chunk = self.get(chunk_id)
         self._require_owner(chunk.scope)
-        with audit.audited(self._vocabulary, self._caller.actor, chunk.scope):
+        with audit_log.audited(self._vocabulary, self._caller.actor, chunk.scope):
             self._vocabulary.remove(chunk.id)
 
     def erase(self, tenant: str) -> list[str]:
         """Remove all of a tenant's own chunks, and return their IDs."""
         scope = tenant_scope(tenant)
         self._require_owner(scope)
-        with audit.audited(self._vocabulary, self._caller.actor, scope):
-            audit.record(self._vocabulary, self._caller.actor, "erase", tenant, scope)
+        with audit_log.audited(self._vocabulary, self._caller.actor, scope):
+            audit_log.record(self._vocabulary, self._caller.actor, "erase", tenant, scope)
             removed = [chunk.id for chunk in self._vocabulary.chunks(scope=scope)]
             for chunk_id in removed:
                 self._vocabulary.remove(chunk_id)

@@ -1,7 +1,14 @@
-import pytest
+from contextlib import ExitStack
 
+import pytest
+from aiohttp.test_utils import TestServer
+
+from dedup import Vocabulary
+from service.accounts import Accounts
 from service.cli import main
-from tests.gpu.support import tiny_model
+from service.http.app import create_app
+from service.settings import Settings
+from tests.gpu.support import engine_of, tiny_model
 from tests.support import numerals
 
 
@@ -26,3 +33,43 @@ def dedup(tmp_path, monkeypatch, capsys):
         return run.errors if fails else out
 
     return run
+
+
+@pytest.fixture
+def db(tmp_path):
+    """The server's file. An engine that is to see the server's chunks takes `Vocabulary(db)`."""
+    return tmp_path / "dedup.db"
+
+
+@pytest.fixture
+def accounts(db):
+    accounts = Accounts(db)
+    yield accounts
+    accounts.close()
+
+
+@pytest.fixture
+def add_tenant(accounts):
+    """Returns the new key, before or after `serve`. The name "admin" gives the admin's."""
+    return lambda name: accounts.add(name, "test")
+
+
+@pytest.fixture
+def serve(aiohttp_client, db):
+    """A client of a new server on loopback. `defaults` and `tenants` are dicts, as in the settings file."""
+
+    async def start(engine=None, *, planner_tokenizer=None, **settings):
+        settings = Settings.model_validate({"model": "tiny", "db": db, **settings})
+        app = create_app(settings, engine, planner_tokenizer or numerals())
+        return await aiohttp_client(TestServer(app))  # A TestServer cancels the handler of a client that has left.
+
+    return start
+
+
+@pytest.fixture
+def make_engine(db):
+    """A tiny engine over the server's file, whose text is token IDs in decimal."""
+    with ExitStack() as stack:
+        yield lambda **settings: stack.enter_context(
+            engine_of(tiny_model(), stack.enter_context(Vocabulary(db)), **settings)
+        )

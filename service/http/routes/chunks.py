@@ -128,7 +128,7 @@ def _publish(state: State, caller: Caller, new: NewChunk) -> dict[str, Any]:
     return {**described(chunk, pinned_chunks(state)), "warning": warning}
 
 
-def _opening(state: State, messages: Any, tools: Any) -> tuple[str, str]:
+def _opening(state: State, messages: Any, tools: Any) -> tuple[str, str | None]:
     """Rendered before the transaction, which holds up every other writer."""
     template = state.planner._encoder.template
     return template.opening(messages, tools), template.fingerprint

@@ -6,7 +6,7 @@ from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field
 
 from dedup.identity import require_name
-from service import audit
+from service import audit_log
 from service.http.body import json_response, validated
 from service.http.caller import Caller
 from service.http.chunk_access import ChunkAccess
@@ -47,7 +47,7 @@ async def read_audit(request: web.Request) -> web.Response:
     state, caller = request.app[STATE], request[CALLER]
     caller.require_admin("read the audit log")
     page = validated(AuditPage, dict(request.query))
-    return json_response({"data": await asyncio.to_thread(audit.entries, state.vocabulary, page.after, page.limit)})
+    return json_response({"data": await asyncio.to_thread(audit_log.entries, state.vocabulary, page.after, page.limit)})
 
 
 async def _erase(state: State, caller: Caller, tenant: str) -> int:

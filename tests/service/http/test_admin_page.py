@@ -1,0 +1,74 @@
+"""The admin page in a real browser."""
+
+import os
+import shutil
+
+import pytest
+
+from tests.service.http.support import PATIENCE, User
+from tests.service.test_report_page import HOSTILE
+from tests.support import ids, text
+
+playwright = pytest.importorskip("playwright.async_api")
+SHARED = ids(1, 100)
+
+
+@pytest.fixture
+async def page():
+    chromium = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if chromium is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium on the PATH")
+    async with playwright.async_playwright() as driver:
+        browser = await driver.chromium.launch(executable_path=chromium, args=["--disable-quic"])
+        yield await browser.new_page()
+        await browser.close()
+
+
+async def shows(page, selector, words):
+    await playwright.expect(page.locator(selector)).to_contain_text(words, timeout=PATIENCE * 1000)
+
+
+async def test_the_admin_logs_in_and_sees_live_figures(serve, make_engine, add_tenant, accounts, page, tmp_path):
+    client, keys = await serve(make_engine(kv_tokens=400)), [add_tenant(name) for name in (HOSTILE, "admin")]
+    tenant, admin = (User(client, key) for key in keys)
+    await admin.publish(text(SHARED), scope="public", opening=True, name=HOSTILE)
+    await admin.publish(text(ids(2, 100)), scope="public", name="unused")
+    await page.goto(str(client.make_url("/admin")))
+    for key, selector, words in ((keys[0], "#problem", "only the admin"), (keys[1], "#savings", "none yet")):
+        assert not await page.is_visible("main")
+        await page.fill("#key", key)
+        await page.click("button")
+        await shows(page, selector, words)
+
+    await tenant.plan(SHARED)
+    assert await tenant.cached([*SHARED, *ids(3, 100)]) == 100
+    await shows(page, "#savings", "50.0%")
+    await shows(page, "#cached", "200 tokens cached")
+    whole, cached = [(await page.locator(bar).bounding_box())["width"] for bar in ("#pool", "#pool .cached")]
+    assert cached / whole == pytest.approx(0.5, abs=0.01)
+    assert await page.locator("#chunks td:first-child").all_inner_texts() == [HOSTILE, "unused"]
+    assert HOSTILE in await page.inner_text("#tenants")
+    assert (await page.locator("main script, img").count(), await page.title()) == (0, "token-dedup")
+    await page.screenshot(path=tmp_path / "admin.png", full_page=True)
+    await page.set_viewport_size({"width": 380, "height": 700})
+    assert await page.evaluate("document.documentElement.scrollWidth") <= 380
+
+    accounts.revoke("admin", "test")
+    await shows(page, "#problem", "revoked")
+    assert not await page.is_visible("main")
+
+
+async def test_without_keys_it_opens_at_once_and_another_sites_page_can_do_nothing(serve, page):
+    client, other_site = await serve(), await serve()
+    user = User(client)
+    await page.goto(str(other_site.make_url("/health")))
+    forged = "([url, body]) => fetch(url, {method: 'POST', mode: 'no-cors', body}).then(() => null)"
+    await page.evaluate(forged, [str(client.make_url("/v1/chunks")), f'{{"text": "{text(SHARED)}"}}'])
+    assert (await user.call("GET", "/v1/chunks"))["data"] == []
+    assert 'route="/v1/chunks",status="403"' in await (await client.get("/metrics")).text()
+
+    for _ in range(2):
+        await user.plan(SHARED)
+    await page.goto(str(client.make_url("/admin")))
+    await shows(page, "#savings", "50.0%")
+    assert not await page.is_visible("#memory")

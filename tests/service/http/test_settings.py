@@ -1,0 +1,72 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from dedup import DedupError
+from service.settings import Policy, Settings, load_settings
+
+
+@pytest.fixture
+def load(tmp_path):
+    def run(toml="", environment=None, **flags):
+        (tmp_path / "s.toml").write_text(toml)
+        return load_settings(flags, environment or {}, str(tmp_path / "s.toml"))
+
+    return run
+
+
+def test_flags_outrank_the_environment_which_outranks_the_file(load):
+    toml = 'port = 1\nkv_tokens = 10\nhost = "::1"\ntokenizer = "t"'
+    settings = load(toml, {"DEDUP_PORT": "2", "DEDUP_KV_TOKENS": "20"}, port=3, host=None, model="m")
+    assert (settings.port, settings.kv_tokens, settings.host) == (3, 20, "::1")
+    assert (settings.model, settings.tokenizer) == ("m", None)
+
+
+def test_a_tenant_inherits_the_defaults_that_it_does_not_set(load):
+    settings = load('[defaults]\nmax_queued = 3\nretention_seconds = 9\n[tenants."a b"]\nretention_seconds = 0')
+    assert settings.policy("a b") == Policy(max_queued=3, retention_seconds=0)
+    assert settings.policy("other") == Policy(max_queued=3, retention_seconds=9)
+
+
+def test_blend_is_the_default_only_when_it_is_all_that_is_allowed():
+    allowed = (("blend", "off", "exact"), ("blend", "off"), ("blend",))
+    assert [Policy(reuse=modes).default_reuse for modes in allowed] == ["exact", "off", "blend"]
+
+
+@pytest.mark.parametrize(
+    ("toml", "message"),
+    [
+        ("kv_token = 5", r"kv_token in \S+s.toml is not a setting; did you mean kv_tokens\?"),
+        ("[tenants.acme]\nnormalize = true", r"tenants.acme.normalize .* did you mean normalise\?"),
+        ("retention_seconds = 0", r"belongs under \[defaults\]"),
+        ("[defaults]\nretention_seconds = -1", "defaults.retention_seconds .* greater than or equal to 0"),
+        ('[defaults]\nreuse = ["fast"]', "defaults.reuse.0 .* 'off', 'exact' or 'blend'"),
+        ("[defaults]\nreuse = []", "defaults.reuse .* at least 1"),
+        ("[defaults]\nquota_tokens = 9\nreserved_tokens = 10", "reserved_tokens is more than quota_tokens"),
+        ("[tenants]\nacme = 3", "tenants.acme"),
+        ('model = "a"\ntokenizer = "b"', "both set in"),
+        ('db = ":memory:"', "needs a file"),
+        ("port = ", "not valid TOML.*line 1|not valid TOML.*end of document"),
+    ],
+)
+def test_a_wrong_setting_is_named(load, toml, message):
+    with pytest.raises(DedupError, match=message):
+        load(toml)
+
+
+def test_the_environment_is_checked_too(load):
+    with pytest.raises(DedupError, match="port in the environment is wrong"):
+        load(environment={"DEDUP_PORT": "eighty"})
+    with pytest.warns(UserWarning, match=r"DEDUP_PROT .* did you mean DEDUP_PORT\?"):
+        load(environment={"DEDUP_PROT": "80"})
+    with pytest.raises(DedupError, match=r"can't read absent\.toml"):
+        load_settings({}, {"DEDUP_CONFIG": "absent.toml"}, None)
+
+
+def test_the_manual_lists_every_setting_and_its_example_loads(load):
+    manual = (Path(__file__).parents[3] / "docs/serving.md").read_text()
+    assert [
+        name for name in [*Settings.model_fields, *Policy.model_fields] if not re.search(f"`\\[?{name}", manual)
+    ] == []
+    assert load(re.findall(r"```toml\n(.*?)```", manual, re.DOTALL)[0]).tenants
