@@ -76,9 +76,8 @@ def validated(model: type[BodyT], body: Json) -> BodyT:
     try:
         return model.model_validate(body)
     except ValidationError as error:
-        # Each arm of a union reports its own mistake. The deepest comes from the arm that was meant.
-        deepest = max(error.errors(include_url=False), key=lambda detail: len(_path(detail, body)))
-        raise refusal(_path(deepest, body), _reason(deepest)) from None
+        cause = max(error.errors(include_url=False), key=lambda detail: _rank(detail, body))
+        raise refusal(_path(cause, body), _reason(cause)) from None
 
 
 def checked_tools(tools: Tools) -> Tools:
@@ -89,6 +88,11 @@ def checked_tools(tools: Tools) -> Tools:
 
 def refusal(param: str, reason: str) -> ApiError:
     return ApiError(400, f"{param}: {reason}", param=param)
+
+
+def _rank(detail: ErrorDetails, body: Json) -> tuple[bool, int]:
+    """An unsupported type explains the fields that it lacks. Else the deepest comes from the union's intended arm."""
+    return detail["type"] == "literal_error" and detail["loc"][-1] == "type", len(_path(detail, body))
 
 
 def _path(detail: ErrorDetails, body: Json) -> str:

@@ -41,7 +41,7 @@ async def test_real_bodies_are_served_or_refused_by_name(start):
         assert response.status == 400, text
         message = (await response.json())["error"]["message"]
         if named := NOT_TEXT.match(message):
-            assert named[named.lastgroup] in str(body)
+            assert named.lastgroup == "missing" or named[named.lastgroup] in str(body)
             outcomes[route, named[named.lastgroup]] += 1
         else:
             unexplained.append(message)
