@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from dedup import DedupError, ShortChunkWarning
-from service.commands import analyze, demo, plan, replay, serve, tenant, vocab
+from service.commands import analyze, audit, demo, plan, replay, serve, tenant, vocab
 from service.terminal import visible
 
 
@@ -18,14 +18,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"token-dedup {metadata.version('token-dedup')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (demo, analyze, vocab, plan, replay, serve, tenant):
+    for command in (demo, analyze, vocab, plan, replay, serve, tenant, audit):
         command.register(commands)
     options = parser.parse_args(arguments)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("always", ShortChunkWarning)
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {visible(str(message))}", file=sys.stderr)
-            options.run(options)
+            status: int | None = options.run(options)
         sys.stdout.flush()
     except DedupError as error:
         print(f"error: {visible(str(error))}", file=sys.stderr)
@@ -39,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0
+    return status or 0
 
 
 def _drop_output() -> None:
