@@ -61,8 +61,7 @@ def _ask(chat: Chat, options: dict[str, bool], tenant: Tenant, prompt: str) -> A
 
 
 def _judge(probes: Sequence[_Probe], loaded: Sequence[tuple[_Probe, Reply]], concurrent: int) -> Finding:
-    # A reply that equals the cold one has lost its cache to the crowd, and has not changed with the batch.
-    changed = [(p.warm, reply) for p, reply in loaded if not _same(reply, p.warm) and not _same(reply, p.cold)]
+    changed = [(probe.warm, reply) for probe, reply in loaded if not _same(reply, probe.warm)]
     texts_changed = sum(alone.text != reply.text for alone, reply in changed)
     same_tokens = (zip(a.logprobs, b.logprobs, strict=False) for a, b in changed if a.text == b.text)
     largest_change = max((abs(a - b) for pairs in same_tokens for a, b in pairs), default=0.0)
@@ -82,6 +81,8 @@ def _judge(probes: Sequence[_Probe], loaded: Sequence[tuple[_Probe, Reply]], con
         summary = f"{len(changed)} of {len(loaded)} replies changed under load: {texts_changed} in text"
         if largest_change:
             summary += f", and {len(changed) - texts_changed} only in logprobs, by up to {largest_change:.2g}"
+        if not figures["cold_equals_warm"]:
+            summary += ". Cached and uncached replies differ, so eviction may be the cause"
         return Finding(Status.FAIL, f"{summary}.", figures)
     if not all(probe.warm.text or probe.warm.logprobs for probe in probes):
         return Finding(Status.INCONCLUSIVE, "The replies were empty, so there was nothing to compare.", figures)

@@ -27,7 +27,7 @@ def check_usage(trials: Sequence[Trial], prompt_tokens: int) -> Finding:
         summary = f"B's usage showed A's prompt in {hits} of {len(cached[Kind.CROSS])} trials. {counts}"
         return Finding(Status.FAIL, summary, figures)
     if p_cross <= SIGNIFICANCE:
-        return Finding(Status.FAIL, f"B's usage showed part of A's prompt (p = {p_cross:.2g}). {counts}", figures)
+        return Finding(Status.FAIL, f"B's usage showed part of A's prompt (p={p_cross:.2g}). {counts}", figures)
     if p_control > SIGNIFICANCE:
         summary = f"B's own repeats showed no hit: is the cache on, and is --prompt-tokens enough for it? {counts}"
         return Finding(Status.INCONCLUSIVE, summary, figures)
