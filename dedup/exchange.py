@@ -13,13 +13,14 @@ from dedup.undo import recorded
 from dedup.vocabulary import Vocabulary, require_text
 
 FORMAT_VERSION = 1
+Outdated = Literal["unused", "superseded"]
 
 
 @dataclass(frozen=True)
 class Step:
     """One thing that an import did, or left undone."""
 
-    action: Literal["publish", "remove", "withhold", "keep", "join"]
+    action: Literal["publish", "remove", "withhold", "keep", "join", "unused", "superseded"]  # The last two stay.
     chunk_id: str
     name: str | None
     note: str = ""
@@ -51,11 +52,14 @@ def import_file(
     path: str | Path,
     approval: Approval | None = None,
     *,
-    keep_unused: bool = False,
+    remove: Collection[Outdated] = (),
     preview: bool = False,
 ) -> list[Step]:
-    """Apply every line or none, as one change that `undo_import` can take back."""
-    importer = _Importer(vocabulary, approval or Approval(), keep_unused)
+    """Apply every line or none, as one change that `undo_import` can take back.
+
+    Only the kinds of chunk in `remove` are removed, since one log says little about what other days need.
+    """
+    importer = _Importer(vocabulary, approval or Approval(), remove)
     try:
         with open_text(path) as lines, vocabulary.transaction(), recorded(vocabulary):
             for number, line in enumerate(lines, 1):
@@ -75,10 +79,10 @@ def import_file(
 
 
 class _Importer:
-    def __init__(self, vocabulary: Vocabulary, approval: Approval, keep_unused: bool) -> None:
+    def __init__(self, vocabulary: Vocabulary, approval: Approval, remove: Collection[Outdated]) -> None:
         self.steps: list[Step] = []
-        self._vocabulary, self._approval, self._keep_unused = vocabulary, approval, keep_unused
-        self._removals: dict[str, str] = {}
+        self._vocabulary, self._approval, self._remove = vocabulary, approval, remove
+        self._outdated: dict[str, tuple[Outdated, str]] = {}
         self._offered: set[str] = set()
 
     def apply(self, entry: Any) -> None:
@@ -90,8 +94,7 @@ class _Importer:
                     self._vocabulary.add_member(entry["group"], tenant)
                     self.steps.append(Step("join", "", entry["group"], tenant))
         elif entry.get("status") == "unused":
-            if not self._keep_unused:
-                self._removals[str(entry.get("id"))] = "unused"
+            self._outdated[str(entry.get("id"))] = "unused", "unused"
         elif "text" in entry:
             self._offer(entry)
         else:
@@ -102,10 +105,12 @@ class _Importer:
             count = sum(identifier.startswith(wanted) for identifier in self._offered)
             if count != 1 or len(wanted) < SHORTEST_ID:
                 raise DedupError(f"{wanted!r} must be the first {SHORTEST_ID} or more characters of one ID in {path}")
-        for identifier, why in self._removals.items():
+        for identifier, (kind, why) in self._outdated.items():
             if identifier in self._vocabulary and identifier not in self._offered:
-                self.steps.append(Step("remove", identifier, self._vocabulary.get(identifier).name, why))
-                self._vocabulary.remove(identifier)
+                name = self._vocabulary.get(identifier).name
+                self.steps.append(Step("remove" if kind in self._remove else kind, identifier, name, why))
+                if kind in self._remove:
+                    self._vocabulary.remove(identifier)
 
     def _offer(self, entry: dict[str, Any]) -> None:
         text, name, scope = entry["text"], entry.get("name"), entry.get("scope", PUBLIC)
@@ -121,4 +126,5 @@ class _Importer:
         opening = entry.get("opening") is True
         self._vocabulary.publish(text, name, scope=scope, opening=opening, template=entry.get("template"))
         self.steps.append(Step("keep" if is_published else "publish", identifier, name))
-        self._removals |= dict.fromkeys(map(str, superseded), f"superseded by {identifier[:12]}")
+        for old in superseded:
+            self._outdated[str(old)] = "superseded", f"superseded by {identifier[:12]}"

@@ -62,7 +62,9 @@ def register(commands: Subcommands) -> None:
     parser.add_argument("file", metavar="CANDIDATES")
     parser.add_argument("--all", action="store_true", help="publish the withheld candidates too")
     parser.add_argument("--approve", nargs="+", action="extend", default=[], metavar="ID", help="publish these of them")
-    parser.add_argument("--keep-unused", action="store_true", help="don't remove the chunks that the log never used")
+    for kind, which in (("unused", "the log never used"), ("superseded", "a new edition replaces")):
+        summary = f"remove the chunks that {which}"
+        parser.add_argument(f"--remove-{kind}", dest="remove", action="append_const", const=kind, help=summary)
     parser.add_argument("--dry-run", action="store_true", help="show what would change, and change nothing")
     action("undo", "take the last import back", undo)
 
@@ -167,16 +169,15 @@ def import_(options: argparse.Namespace) -> None:
         Vocabulary() if leave_no_file else open_vocabulary(options, create=True) as vocabulary,
         nullcontext() if options.dry_run else _logged(vocabulary),
     ):
-        steps = import_file(
-            vocabulary, options.file, approval, keep_unused=options.keep_unused, preview=options.dry_run
-        )
+        steps = import_file(vocabulary, options.file, approval, remove=options.remove or (), preview=options.dry_run)
     _print_steps(steps, options.dry_run)
 
 
 def _print_steps(steps: list[Step], preview: bool) -> None:
     for step in steps:
-        if step.action != "keep":
-            print(terminal.visible(f"{step.action:9}{step.chunk_id[:12]:14}{step.name or ''}  {step.note}".rstrip()))
+        if step.action not in ("keep", "unused"):
+            action = "leave" if step.action == "superseded" else step.action
+            print(terminal.visible(f"{action:9}{step.chunk_id[:12]:14}{step.name or ''}  {step.note}".rstrip()))
     counts = Counter(step.action for step in steps)
     print(
         f"{'A dry run: ' if preview else ''}{counts['publish']:,} published, {counts['remove']:,} removed, "
@@ -184,6 +185,10 @@ def _print_steps(steps: list[Step], preview: bool) -> None:
     )
     if counts["withhold"]:
         print("Read the withheld texts in the file or the report; --approve ID... or --all publishes them.")
+    for kind in ("superseded", "unused"):
+        if count := counts[kind]:
+            chunks, them = ("chunk stays", "it") if count == 1 else ("chunks stay", "them")
+            print(f"{count:,} {kind} {chunks} published; --remove-{kind} removes {them}.")
 
 
 def undo(options: argparse.Namespace) -> None:

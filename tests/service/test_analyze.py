@@ -69,7 +69,7 @@ def test_an_import_withholds_until_approved_and_can_be_previewed_and_undone(dedu
     assert "no import to undo" in dedup("vocab", "undo", fails=True)
 
 
-def test_a_nightly_job_keeps_the_vocabulary_fresh(dedup, analyze):
+def test_a_nightly_job_adds_and_removes_only_what_it_is_asked_to(dedup, analyze):
     def nightly(system):
         write_log(system)
         analyze("log.jsonl", "--db", "dedup.db", "--out", "out")
@@ -79,13 +79,22 @@ def test_a_nightly_job_keeps_the_vocabulary_fresh(dedup, analyze):
     assert nightly(POLICY) == ["new"]
     assert nightly(POLICY) == []
     with Vocabulary("dedup.db") as vocabulary:
-        vocabulary.publish(corpora.private_memo(), "idle")
+        [old] = (chunk.id for chunk in vocabulary.chunks())
+        idle = vocabulary.publish(corpora.private_memo(), "idle")
         private = vocabulary.publish(corpora.private_memo(), scope="tenant:z")
     before = published()
     assert nightly(POLICY.replace("thirty days", "sixty days")) == ["superseding", "unused"]
-    assert ["sixty days" in chunk.text for chunk in published().values() if chunk.id != private] == [True]
-    assert private in published()
-    dedup("vocab", "undo")
+    [new] = (chunk.id for chunk in published().values() if "sixty days" in chunk.text)
+    assert published().keys() == {old, new, idle, private}
+    shown = dedup("vocab", "import", "out/candidates.jsonl")
+    assert "1 unused chunk stays published; --remove-unused removes it." in shown
+    assert "1 superseded chunk stays published; --remove-superseded removes it." in shown
+    dedup("vocab", "import", "out/candidates.jsonl", "--remove-superseded")
+    assert published().keys() == {new, idle, private}
+    assert "idle  unused" in dedup("vocab", "import", "out/candidates.jsonl", "--remove-unused")
+    assert published().keys() == {new, private}
+    for _ in range(3):
+        dedup("vocab", "undo")
     assert published() == before
 
 

@@ -25,12 +25,13 @@ def difference(runner: Runner, candidates: Sequence[Candidate], existing: Sequen
         for number, request in rows:
             last_whole[number] = max(last_whole.get(number, -1), request)
     current = {number for number, request in last_whole.items() if request >= int(len(lengths) * (1 - _RECENT_SHARE))}
-    superseded = set()
+    superseded, names = set(), {chunk.name for chunk in existing}
     for candidate in candidates:
         if numbers := _compare(space, scenario, candidate, current):
             candidate.status, candidate.supersedes = "superseding", [existing[number].id for number in numbers]
-            candidate.name = existing[numbers[0]].name or candidate.name
             superseded.update(numbers)
+        if candidate.status != "published" and candidate.name in names:  # Commands find a chunk by its name.
+            candidate.name += f"-{candidate.id[:8]}"
     return [chunk for number, chunk in enumerate(existing) if number not in last_whole and number not in superseded]
 
 

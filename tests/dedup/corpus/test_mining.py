@@ -121,13 +121,23 @@ def test_a_known_text_is_named(analyse, monkeypatch):
     assert [c.name for c in analyse([(t, [5 + n, *DOCUMENT]) for n, t in enumerate("abc")]).candidates] == ["Fair-1.0"]
 
 
+def test_a_candidate_does_not_take_a_published_chunks_name(analyse, monkeypatch):
+    monkeypatch.setattr(analysis, "find_licences", lambda: {"Fair": text(DOCUMENT)})
+    vocabulary = Vocabulary()
+    vocabulary.publish(text(DOCUMENT), "Fair")
+    [opening] = analyse(
+        [(t, chat(ids(3, 40) + DOCUMENT, [5 + n])) for n, t in enumerate("abc")], existing=vocabulary.chunks()
+    ).candidates
+    assert opening.name == f"Fair-{opening.id[:8]}"
+
+
 def test_with_a_vocabulary_the_result_is_a_difference(analyse):
     vocabulary, edited, steady = Vocabulary(), [*SYSTEM[:80], 9, *SYSTEM[81:]], ids(4, 100)
     old, _, idle = vocabulary.publish_many({"policy": text(SYSTEM), "steady": text(steady), "idle": text(ids(5, 100))})
     log = [(t, chat(edited, [5 + n, *DOCUMENT, 5 + n, *steady, 5 + n])) for n, t in enumerate("abc")]
     result = analyse(log, existing=vocabulary.chunks())
     by_status = {candidate.status: candidate for candidate in result.candidates}
-    assert (by_status["superseding"].supersedes, by_status["superseding"].name) == ([old], "policy")
+    assert by_status["superseding"].supersedes == [old]
     assert (tokens_of(by_status["new"]), tokens_of(by_status["published"])) == (DOCUMENT, steady)
     assert [chunk.id for chunk in result.unused] == [idle]
 
