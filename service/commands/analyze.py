@@ -98,7 +98,7 @@ def run(options: argparse.Namespace) -> None:
         work_folder=options.work_dir,
     )
     if options.out:
-        prepare_folder(options.out)
+        prepare_folder(options.out, options.redact)
     with terminal.stages() as progress:
         analysis = analyze(logs, settings, progress)
     analysis = redacted(analysis) if options.redact else analysis

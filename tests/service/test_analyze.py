@@ -128,6 +128,13 @@ def test_redact_leaves_logged_text_out_of_everything(analyze):
     assert "A date or time stands" in Path("out/report.html").read_text()
 
 
+def test_redact_refuses_a_folder_that_holds_earlier_candidates(analyze):
+    Path("out").mkdir()
+    Path("out/candidates.jsonl").write_text("earlier")
+    assert "out/candidates.jsonl may hold prompts" in analyze("unread.jsonl", "--out", "out", "--redact", fails=True)
+    assert {path.name: path.read_text() for path in Path("out").iterdir()} == {"candidates.jsonl": "earlier"}
+
+
 def test_a_bad_record_is_reported_with_its_line_and_strict_stops_at_it(dedup, analyze):
     write_log(POLICY)
     with Path("log.jsonl").open("a") as log:

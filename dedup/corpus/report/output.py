@@ -22,8 +22,13 @@ CANDIDATES = "candidates.jsonl"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def prepare_folder(folder: Path) -> None:
+def prepare_folder(folder: Path, redact: bool) -> None:
     """Before the work, so that a wrong folder costs nothing."""
+    if redact and os.path.lexists(folder / CANDIDATES):
+        raise DedupError(
+            f"{folder / CANDIDATES} may hold prompts from an earlier run, and would stay beside the redacted report: "
+            "move it, or give --out another folder"
+        )
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
