@@ -19,10 +19,9 @@ def print_summary(analysis: Analysis, written: Sequence[Path]) -> None:
     out, report = terminal.console(), analysis.report
     reading = report["reading"]
     counts = words.counted(report["requests"], "request"), words.counted(report["tenants"], "tenant")
-    out.print(
-        f"{counts[0]} from {counts[1]}, with {report['prompt_tokens']:,} prompt tokens. "
-        f"{report['verbatim_repeats']['same_tenant']:.1%} are verbatim repeats."
-    )
+    repeats = report["verbatim_repeats"]
+    share = f" {repeats['same_tenant']:.1%} are verbatim repeats." if repeats else ""
+    out.print(f"{counts[0]} from {counts[1]}, with {report['prompt_tokens']:,} prompt tokens.{share}")
     fields = [f"{what} from {', '.join(used[:3])}" for what, used in reading["fields"].items() if used]
     ignored = [f"{reading['ignored_records']:,} records are no request"] if reading["ignored_records"] else []
     out.print(terminal.visible("; ".join([f"Read as {', '.join(reading['formats'])}", *fields, *ignored]) + "."))

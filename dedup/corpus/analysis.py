@@ -136,6 +136,8 @@ def _run(runner: Runner, records: Iterator[Record], summary: ReadSummary, settin
         "sample": figures.sample(space, in_sample, candidates),
     }
     report["verdict"] = verdict(report)
+    if report["verdict"]["kind"] == "incomplete":
+        report["verbatim_repeats"] = None  # Prompts that differ only in what was lost look alike.
     report["caveats"] = caveats(report, settings.min_tenants)
     return Analysis(report, candidates, unused, space.planner._encoder.template.fingerprint or "")
 

@@ -56,7 +56,7 @@ def overview(log: Log, names: Names, summary: ReadSummary) -> dict[str, Any]:
             "ignored_records": summary.ignored,
             "without_tenant": unnamed,
             "without_time": len(log) - len(times),
-            "incomplete": dict(summary.incomplete.most_common()),
+            "incomplete": summary.losses(),
         },
     }
 

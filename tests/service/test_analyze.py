@@ -151,6 +151,25 @@ def test_a_log_with_cut_prompts_gets_the_setting_to_change_in_place_of_a_verdict
     assert "MAX_STRING_LENGTH_PROMPT_IN_DB" in verdict["text"]
 
 
+@pytest.mark.parametrize("cut", [POLICY[:512], f"{POLICY[:900]}...[TRUNCATED]"], ids=["length", "marker"])
+def test_a_log_cut_by_an_unknown_logger_gets_no_verdict_and_no_share_of_repeats(analyze, cut):
+    write_log(cut)
+    summary = analyze("log.jsonl", "--out", "out")
+    assert "No verdict, since the log does not hold whole prompts. 6 requests" in summary
+    assert "verbatim" not in summary
+    assert "word for word" not in Path("out/report.html").read_text()
+
+
+@pytest.mark.parametrize("skipped", [[952] * 3, [1952, 2063, 3174]], ids=["whole", "split by its count"])
+def test_a_candidate_with_a_marker_of_a_cut_is_not_imported(dedup, analyze, skipped):
+    systems = [f"{POLICY[:600]}... (litellm_truncated skipped {count} chars) ...{POLICY[-600:]}" for count in skipped]
+    rows = [{"tenant": f"t{n}", "messages": [{"role": "system", "content": s}]} for n, s in enumerate(systems)]
+    Path("log.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    analyze("log.jsonl", "--out", "out")
+    assert "holds a marker of cut text" in dedup("vocab", "import", "out/candidates.jsonl")
+    assert published() == {}
+
+
 def test_a_log_without_requests_says_why(analyze):
     Path("log.jsonl").write_text('{"tenant": "a", "prompt": ""}\n')
     assert "line 1" in analyze("log.jsonl", fails=True)

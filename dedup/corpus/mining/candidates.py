@@ -12,6 +12,7 @@ from dedup.corpus.hashing import prefix_keys
 from dedup.corpus.mining.proposals import Piece, propose
 from dedup.corpus.mining.sensitive import sensitive_kinds
 from dedup.corpus.mining.support import supported
+from dedup.corpus.reading.cuts import holds_marker
 from dedup.corpus.scenarios import Scenario
 from dedup.corpus.work.runners import Runner
 from dedup.corpus.work.workspace import Workspace
@@ -97,6 +98,8 @@ def _describe(space: Workspace, piece: Piece) -> Candidate | None:
     if piece.opening and not piece.is_operators and space.log.requests[piece.request]["operator_length"] >= MIN_RUN:
         roles = list(dict.fromkeys([SYSTEM, *roles]))
     reasons += [f"may hold {kind}" for kind in sensitive_kinds(text)]
+    if holds_marker(text):
+        reasons.append("holds a marker of cut text, so it may not be what was sent")
     identifier, time = chunk_id(PUBLIC, text), space.log.requests[piece.request]["time"]
     return Candidate(
         id=identifier,

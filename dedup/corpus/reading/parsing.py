@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from dedup.corpus.reading.cuts import MARKED_CUT, measure
 from dedup.corpus.reading.decoding import decode
 from dedup.corpus.reading.fields import find, without_secret
 from dedup.corpus.reading.losses import LITELLM_CUT, LostPromptError, cut_by_litellm, may_be_cut, require_content
@@ -80,8 +81,14 @@ def _request(record: Record, found: Found, suspect: bool, options: ReadOptions, 
     for kind, field in (("tenant", tenant), ("time", time), ("model", model)):
         if field:
             summary.fields[kind][field[0]] += 1
+    ceiling, is_marked = measure(prompt)
     if suspect and cut_by_litellm(prompt, tools):
         summary.incomplete[LITELLM_CUT] += 1
+    elif not found.loss:  # A request counts under one cause.
+        if is_marked:
+            summary.incomplete[MARKED_CUT] += 1
+        else:
+            summary.ceiling = summary.ceiling.merged(ceiling)
     if found.loss:
         summary.incomplete[found.loss] += 1
     name = without_secret(*tenant) if tenant else None

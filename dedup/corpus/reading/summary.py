@@ -2,9 +2,10 @@
 
 from bisect import insort
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import NamedTuple, Self
 
+from dedup.corpus.reading.cuts import Ceiling
 from dedup.corpus.reading.records import Json, ReadOptions
 from dedup.errors import DedupError
 
@@ -28,6 +29,11 @@ class ReadSummary:
     bad: list[BadRecord] = field(default_factory=list)
     ignored: int = 0
     incomplete: Counter[str] = field(default_factory=Counter)
+    ceiling: Ceiling = field(default_factory=Ceiling)
+
+    def losses(self) -> dict[str, int]:
+        """Requests by the cause of their being incomplete, with the cut that only a whole log shows."""
+        return _ranked(self.incomplete + Counter(self.ceiling.losses()))
 
     def reject(self, file: str, line: int, reason: str, options: ReadOptions) -> None:
         """Count a bad record, or raise under `strict`. The reason must not quote a prompt."""
@@ -46,6 +52,7 @@ class ReadSummary:
         self.bad = sorted(self.bad + other.bad)[:MAX_LISTED]
         self.ignored += other.ignored
         self.incomplete.update(other.incomplete)
+        self.ceiling = self.ceiling.merged(other.ceiling)
 
     def to_dict(self) -> Json:
         return {
@@ -55,6 +62,7 @@ class ReadSummary:
             "bad": [record._asdict() for record in self.bad],
             "ignored": self.ignored,
             "incomplete": _ranked(self.incomplete),
+            "ceiling": asdict(self.ceiling),
         }
 
     @classmethod
@@ -66,6 +74,7 @@ class ReadSummary:
             bad=[BadRecord(**record) for record in data["bad"]],
             ignored=data["ignored"],
             incomplete=Counter(data["incomplete"]),
+            ceiling=Ceiling(**data["ceiling"]),
         )
 
 

@@ -1,0 +1,74 @@
+"""Recognises prompts that an unknown logger cut: by a marker at the end, or by a length that nothing exceeds."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Self
+
+from dedup.corpus.reading.records import Prompt
+
+MARKED_CUT = "The prompt ends in a marker such as [TRUNCATED]: raise the logger's limit on the length of a string."
+
+_MARKER = r"[\[(<][. ]{0,4}(?:\w{1,12} ){0,2}truncated\b[^\n\])>]{0,40}[\])>]"
+_MARKER_CHARACTERS = 80
+_ENDS_IN_MARKER = re.compile(rf"(?:{_MARKER}|(?:\.\.\.|…) ?truncated)[.…\s]*\Z", re.IGNORECASE)
+# LiteLLM's marker holds a count that varies, so shared text may hold only what stands before or after that.
+_HOLDS_MARKER = re.compile(
+    rf"{_MARKER}|(?:\.\.\.|…) ?[\[(<]?truncated|litellm_truncated|\A\d* ?chars(?:\) ?\.\.\.|\. Truncation)",
+    re.IGNORECASE,
+)
+_ELLIPSES = ("...", "…")
+_ENDINGS = ("\n", ".", "?", "!", "。")
+_LEAST_LIMIT, _LEAST_REQUESTS = 255, 3
+
+
+@dataclass(frozen=True)
+class Ceiling:
+    """The length of the longest text so far, the requests that reach it, and those of them that stop mid-sentence."""
+
+    characters: int = 0
+    requests: int = 0
+    unfinished: int = 0
+
+    def merged(self, other: Self) -> Self:
+        if self.characters != other.characters:
+            return self if self.characters > other.characters else other
+        return type(self)(self.characters, self.requests + other.requests, self.unfinished + other.unfinished)
+
+    def losses(self) -> dict[str, int]:
+        """A shared system prompt is often the longest text too, but seldom has a round length and no ending."""
+        is_round = any(_is_usual_limit(self.characters - len(ellipsis)) for ellipsis in ("", *_ELLIPSES))
+        if not is_round or self.unfinished < _LEAST_REQUESTS:
+            return {}
+        sentence = (
+            f"The text stops at exactly {self.characters:,} characters, and none in the log is longer: "
+            "raise the logger's limit on the length of a string."
+        )
+        return {sentence: self.requests}
+
+
+def measure(prompt: Prompt) -> tuple[Ceiling, bool]:
+    """One request's ceiling, and whether it ends in a marker there.
+
+    Applications shorten tools' results and other texts before the model sees them, which is no fault of the log. So
+    a tool's result is never evidence, and nor is a text beside a longer one that a logger would have cut too.
+    """
+    messages: list[Any] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if not isinstance(messages[0], dict):
+        return Ceiling(), False
+    longest = max(len(message["content"]) for message in messages)
+    least = longest - _MARKER_CHARACTERS
+    texts = [m["content"] for m in messages if len(m["content"]) >= least and m["role"] != "tool"]
+    is_marked = any(_ENDS_IN_MARKER.search(text[-_MARKER_CHARACTERS:]) for text in texts)
+    reaching = [text for text in texts if len(text) == longest]
+    is_unfinished = any(text.endswith(_ELLIPSES) or not text.endswith(_ENDINGS) for text in reaching)
+    return Ceiling(longest, int(bool(reaching)), int(is_unfinished)), is_marked
+
+
+def holds_marker(text: str) -> bool:
+    return bool(_HOLDS_MARKER.search(text))
+
+
+def _is_usual_limit(count: int) -> bool:
+    """A power of two, one less as in a database's column, 500, or whole thousands."""
+    is_binary = count.bit_count() == 1 or (count + 1).bit_count() == 1
+    return count >= _LEAST_LIMIT and (is_binary or count == 500 or count % 1000 == 0)
