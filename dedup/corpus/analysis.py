@@ -135,7 +135,7 @@ def _run(runner: Runner, records: Iterator[Record], summary: ReadSummary, settin
         "candidates": figures.candidate_counts(candidates, unused),
         "sample": figures.sample(space, in_sample, candidates),
     }
-    report["verdict"] = verdict(report)
+    report["verdict"] = verdict(report, settings.min_tenants)
     if report["verdict"]["kind"] == "incomplete":
         report["verbatim_repeats"] = None  # Prompts that differ only in what was lost look alike.
     report["caveats"] = caveats(report, settings.min_tenants)
@@ -153,7 +153,8 @@ def _headline(runner: Runner, early: list[Candidate], settings: Settings) -> dic
         return figures.deployments(space.log, Ledger(space, replay(runner, scenario, split), split), settings.price)
 
     imported = score("imported", safe)
-    return {**imported, "with_withheld": score("approved", early) if len(safe) < len(early) else None}
+    approved = score("approved", early) if len(safe) < len(early) else None
+    return {**imported, "mined_candidates": len(early), "with_withheld": approved}
 
 
 def _texts(candidates: Sequence[Candidate]) -> list[tuple[str, bool]]:

@@ -98,6 +98,7 @@ def deployments(log: Log, ledger: Ledger, price: float | None) -> dict[str, Any]
     baseline = computed["isolated_prefix"]
     return {
         "mined_on_requests": log.split,
+        "mined_on_tenants": len(np.unique(log.requests["tenant"][: log.split])),
         "scored_on_requests": len(log) - log.split,
         "computed_tokens": computed,
         "factor": {policy: round(baseline / count, 3) for policy, count in computed.items()},

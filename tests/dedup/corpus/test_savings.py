@@ -80,7 +80,28 @@ def test_withheld_candidates_count_only_once_approved(analyse):
     report = analyse([(f"t{n}", SYSTEM + ids(10 + n, 20)) for n in range(12)]).report
     assert report["headline"]["factor"]["exact"] == 1
     assert report["headline"]["with_withheld"]["computed_tokens"]["exact"] == 155 + 6 * 20
-    assert report["verdict"]["kind"] == "approve"
+    assert report["verdict"] == {
+        "kind": "approve",
+        "text": "Worth it if you approve the withheld candidates: exact reuse computes 3.82× fewer tokens than an "
+        "isolated prefix cache. Without them the best factor is 1.00×.",
+    }
+
+
+@pytest.mark.parametrize(
+    ("tenants", "why", "holds"),
+    [
+        ([None] * 8, "no request names a tenant", "saves 72% of the prompt tokens."),
+        (["a", "b", *[None] * 6], "6 of 8 requests name no tenant", "an upper bound"),
+        ("abababab", "the log has 2 tenants and a candidate needs 3", "saves 62% of the prompt tokens."),
+        ("abcd", "the log's earlier half has 2 tenants and a candidate needs 3", "gives 2.98×, an upper bound"),
+    ],
+)
+def test_too_few_tenants_leave_sharing_unjudged(analyse, tenants, why, holds):
+    log = [(tenant, SYSTEM + ids(10 + n, 20)) for n, tenant in enumerate(tenants)]
+    verdict = analyse(log[::-1]).report["verdict"]
+    assert verdict["kind"] == "unjudged"
+    assert verdict["text"].startswith(f"Sharing between tenants can't be judged, since {why}. What still holds: ")
+    assert holds in verdict["text"]
 
 
 def test_a_log_without_repeats_has_little_to_gain(analyse):
@@ -93,6 +114,7 @@ def test_without_tenants_the_report_says_so_and_gives_what_still_holds(analyse):
     result = analyse([{"prompt": text([5 + n % 2, *ids(2, 300), *ids(3, 40)])} for n in range(4)])
     report = result.report
     assert "No tenant field" in report["caveats"][0]
+    assert "from own history, if the unnamed requests are all one tenant's" in report["verdict"]["text"]
     assert result.candidates == []
     assert report["verbatim_repeats"]["same_tenant"] == 0.5
     assert report["computed_tokens"]["blend"] < 0.6 * report["computed_tokens"]["isolated_prefix"]
