@@ -87,7 +87,9 @@ def _print_candidates(out: Console, analysis: Analysis) -> None:
 
 
 def _print_advice(out: Console, advice: dict[str, Any]) -> None:
-    saving = f"about {advice['saved_tokens']:,} tokens in {words.counted(advice['requests'], 'request')}"
+    saving = (
+        f"about {advice['saved_tokens']:,} tokens in {words.counted(advice['requests'], 'request')} of the whole log"
+    )
     out.print(f"\n{advice['problem']} {advice['remedy']} That would save {saving}.")
     if advice["example"]["offending"] is not None:
         before, offending, after = (

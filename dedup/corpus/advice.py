@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,6 +47,7 @@ class Move(NamedTuple):
     start: int
     stop: int
     chunk: int | None  # None for the tenant's own history.
+    offset: int  # In the chunk.
 
 
 @dataclass
@@ -61,6 +62,8 @@ class Finding:
     before: str
     offending: str
     after: str
+    # For each model and published chunk, the span in use. Someone computes it once, even when the advice is followed.
+    first_copies: dict[str, tuple[int, int]] = field(default_factory=dict)
 
 
 def mark_respelled_tools(space: Workspace) -> None:
@@ -78,7 +81,14 @@ def combine(findings: Iterable[dict[str, Any]]) -> list[Finding]:
     by_kind: dict[str, Finding] = {}
     for fields in findings:
         _add(by_kind, Finding(**fields))
-    return sorted(by_kind.values(), key=lambda finding: (-finding.saved_tokens, finding.kind))
+    net = [
+        replace(each, saved_tokens=each.saved_tokens - sum(high - low for low, high in each.first_copies.values()))
+        for each in by_kind.values()
+    ]
+    return sorted(
+        (finding for finding in net if finding.saved_tokens > 0),
+        key=lambda finding: (-finding.saved_tokens, finding.kind),
+    )
 
 
 class Adviser:
@@ -111,22 +121,23 @@ class Adviser:
         if earlier is not None and len(previous) - agreed < MIN_RUN:
             return
         if _is_shuffled(tokens, previous, start, stop):
-            self._note("key_order", moved, request, tokens, start, stop)
+            self._note("key_order", moved, request, tokens, start, stop, moves)
         elif stop - start <= _SHORT_GAP and (kind := self._short_cause(tokens, start, stop)):
-            self._note(kind, moved, request, tokens, start, stop)
+            self._note(kind, moved, request, tokens, start, stop, moves)
         elif (
             start < operator_length
             and row["tools"]
             and (earlier is None or row["tools"] != log.requests[earlier]["tools"])
         ):
-            if (within := sum(max(min(move.stop, operator_length) - move.start, 0) for move in moves)) >= _MIN_TEMPLATE:
-                self._note("tool_choice", within, request, tokens, start, max(stop, start + _CONTEXT))
+            within = [m._replace(stop=min(m.stop, operator_length)) for m in moves if m.start < operator_length]
+            if (saved := sum(move.stop - move.start for move in within)) >= _MIN_TEMPLATE:
+                self._note("tool_choice", saved, request, tokens, start, max(stop, start + _CONTEXT), within)
         elif agreed > max(operator_length + _CONTEXT, MIN_RUN) and agreed >= prefix:
-            self._note("rewritten_history", moved, request, tokens, start, stop)
+            self._note("rewritten_history", moved, request, tokens, start, stop, moves)
         else:
             longest = max(moves, key=lambda move: (move.chunk is not None, move.stop - move.start))
             start = max(start, operator_length) if longest.start > operator_length else start
-            self._note("variable_text", published or moved, request, tokens, start, max(longest.start, stop))
+            self._note("variable_text", published or moved, request, tokens, start, max(longest.start, stop), moves)
 
     def _short_cause(self, tokens: Tokens, start: int, stop: int) -> str | None:
         around = self._space.planner.decode(tokens[max(start - _CONTEXT, 0) : stop + _CONTEXT // 2].tolist())
@@ -137,13 +148,20 @@ class Adviser:
             return None
         return "date" if _DATE.search(around) else "id" if _ID.search(around) else None
 
-    def _note(self, kind: str, saved: int, request: int, tokens: Tokens, start: int, stop: int) -> None:
+    def _note(
+        self, kind: str, saved: int, request: int, tokens: Tokens, start: int, stop: int, moves: Sequence[Move] = ()
+    ) -> None:
         texts = ["", "", ""]
         if kind not in self._by_kind or saved >= self._by_kind[kind].example_tokens:
             spans = (max(start - 2 * _CONTEXT, 0), start), (start, min(stop, start + _SHOWN)), (stop, stop + _SHORT_GAP)
             texts = [self._space.planner.decode(tokens[low:high].tolist()) for low, high in spans]
             texts[1] += " …" * (stop > start + _SHOWN)
-        _add(self._by_kind, Finding(kind, 1, saved, saved, request, *texts))
+        finding = Finding(kind, 1, saved, saved, request, texts[0], texts[1], texts[2])
+        model = self._space.log.requests[request]["model"]
+        for move in moves:
+            if move.chunk is not None:
+                _widen(finding.first_copies, f"{model}/{move.chunk}", move.offset, move.offset + move.stop - move.start)
+        _add(self._by_kind, finding)
 
 
 def _is_shuffled(tokens: Tokens, previous: Tokens, start: int, stop: int) -> bool:
@@ -157,6 +175,14 @@ def _is_shuffled(tokens: Tokens, previous: Tokens, start: int, stop: int) -> boo
 def _add(by_kind: dict[str, Finding], finding: Finding) -> None:
     if other := by_kind.get(finding.kind):
         totals = finding.requests + other.requests, finding.saved_tokens + other.saved_tokens
+        for chunk, (low, high) in finding.first_copies.items():
+            _widen(other.first_copies, chunk, low, high)
         finding = max(finding, other, key=lambda each: (each.example_tokens, -each.request))
         finding.requests, finding.saved_tokens = totals
+        finding.first_copies = other.first_copies
     by_kind[finding.kind] = finding
+
+
+def _widen(spans: dict[str, tuple[int, int]], chunk: str, low: int, high: int) -> None:
+    known_low, known_high = spans.get(chunk, (low, high))
+    spans[chunk] = min(low, known_low), max(high, known_high)

@@ -36,7 +36,14 @@ def analyze(dedup, smol):
 def test_the_sample_log_gives_a_summary_that_ends_in_a_verdict(analyze):
     summary = analyze("--sample", "--price", "0.5")
     assert summary.startswith("60 requests from ")
-    for part in ("tenant from tenant", "3 candidates", "A date or time stands", "changing order", "Worth it"):
+    for part in (
+        "tenant from tenant",
+        "3 candidates",
+        "A date or time stands",
+        "changing order",
+        "12 requests of the whole log",
+        "Worth it",
+    ):
         assert part in summary
 
 

@@ -111,9 +111,10 @@ class _Player:
         for segment in self.space.planner.plan(tokens[start:], tenant=self.scenario.name).segments:
             low, high = max(start + segment.start, prefix), min(start + segment.stop, len(tokens) - 1)
             if segment.chunk and high > low:
-                moves.append(Move(low, high, self.scenario.numbers.get(segment.chunk)))
+                offset = segment.offset + low - start - segment.start
+                moves.append(Move(low, high, self.scenario.numbers.get(segment.chunk), offset))
                 if chunk := self._published.get(segment.chunk):
-                    built = chunk.built_position(segment.offset + high - start - segment.start)
+                    built = chunk.built_position(offset + high - low)
                     self.rows["uses"].append((request, self.scenario.numbers[chunk.id], built, False))
         return moves
 

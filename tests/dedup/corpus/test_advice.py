@@ -66,5 +66,16 @@ def test_the_promised_saving_comes_true_when_the_advice_is_followed(analyse, smo
     before = analyse(CASES["date"][0], tokenizer=smol).report
     after = analyse([request(n, f"{POLICY}It is 2026-01-{n + 10} 09:00.\n") for n in range(8)], tokenizer=smol).report
     saved = before["computed_tokens"]["exact"] - after["computed_tokens"]["exact"]
-    assert before["advice"][0]["saved_tokens"] == pytest.approx(saved, rel=0.2)
+    assert before["advice"][0]["saved_tokens"] == pytest.approx(saved, rel=0.05)
     assert after["advice"] == []
+
+
+@pytest.mark.parametrize("models", ["x", "xy"])
+def test_the_first_copy_of_a_text_is_not_promised_as_a_saving(analyse, smol, models):
+    def report(prompt):
+        log = [{"tenant": t, "model": model, "prompt": prompt.replace("@", t)} for t in "abcd" for model in models]
+        return analyse(log, tokenizer=smol).report
+
+    before, after = report(f"# @\n{POLICY}"), report(f"{POLICY}# @\n")
+    saved = before["computed_tokens"]["exact"] - after["computed_tokens"]["exact"]
+    assert before["advice"][0]["saved_tokens"] == pytest.approx(saved, rel=0.02)
