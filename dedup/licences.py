@@ -28,6 +28,11 @@ def find_licences(folders: Sequence[str | Path] = SYSTEM_FOLDERS) -> dict[str, s
     return licences
 
 
+def is_standard_name(name: str) -> bool:
+    """Whether it names the licence itself, as "GPL-3" does, and not one project's copy."""
+    return "/" not in name
+
+
 def _system_files(folders: Sequence[str | Path]) -> Iterator[tuple[str, Path]]:
     for folder in map(Path, folders):
         # Links last, so that a text is called "GPL-3" and not "GPL".

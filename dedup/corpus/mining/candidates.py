@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
@@ -17,6 +17,7 @@ from dedup.corpus.scenarios import Scenario
 from dedup.corpus.work.runners import Runner
 from dedup.corpus.work.workspace import Workspace
 from dedup.identity import PUBLIC, chunk_id
+from dedup.licences import is_standard_name
 from dedup.tokens import MIN_RUN, TokenRun
 from dedup.vocabulary import MAX_CHUNK_CHARACTERS
 
@@ -28,6 +29,7 @@ _ROLE_REASONS = {
     SYSTEM: "from a system message within a conversation",
 }
 _TEMPLATE_CHARACTERS = 40  # An overlap this short with a neighbouring message is only the template's markers.
+_AS_WELL = 0.95  # A licence's copies differ a little in their white space and names.
 
 
 @dataclass
@@ -68,18 +70,23 @@ def mine(runner: Runner, early: bool, budget: int | None) -> list[Candidate]:
     return sorted(candidates.values(), key=lambda candidate: -candidate.saved_tokens / candidate.stored_tokens)
 
 
-def name_known_texts(space: Workspace, candidates: Iterable[Candidate], known: dict[str, str]) -> None:
-    """Give a candidate the name of the known text that makes up most of it."""
-    scenario = Scenario.publish(space, "known", [(text, False) for text in known.values()])
-    published, names = scenario.published(space), list(known)
+def name_known_texts(space: Workspace, candidates: Sequence[Candidate], known: dict[str, str]) -> None:
+    """Give a candidate the name of the known text that makes up most of it: the standard one, if it does as well."""
+    standard = {name: text for name, text in known.items() if is_standard_name(name)}
+    # Matched apart, since a stretch is credited to only one of the texts that hold it.
+    scenarios = [
+        (Scenario.publish(space, label, [(text, False) for text in texts.values()]), list(texts))
+        for label, texts in (("standard", standard), ("known", known))
+    ]
     for candidate in candidates:
-        prompt = TokenRun(space.planner._encoder.tokenizer.encode(candidate.text))
-        shares: Counter[int] = Counter()
-        for match in published.match(prompt):
-            shares[scenario.numbers[match.chunk.id]] += match.stop - match.start
-        for number, count in shares.most_common(1):
-            if count >= len(prompt) / 2:
-                candidate.name = names[number]
+        prompt, best = TokenRun(space.planner._encoder.tokenizer.encode(candidate.text)), 0
+        for scenario, names in scenarios:
+            shares: Counter[int] = Counter()
+            for match in scenario.published(space).match(prompt):
+                shares[scenario.numbers[match.chunk.id]] += match.stop - match.start
+            for number, count in shares.most_common(1):
+                if count >= len(prompt) / 2 and count * _AS_WELL > best:
+                    candidate.name, best = names[number], count
 
 
 def _describe(space: Workspace, piece: Piece) -> Candidate | None:

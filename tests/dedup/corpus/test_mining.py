@@ -121,6 +121,13 @@ def test_a_known_text_is_named(analyse, monkeypatch):
     assert [c.name for c in analyse([(t, [5 + n, *DOCUMENT]) for n, t in enumerate("abc")]).candidates] == ["Fair-1.0"]
 
 
+@pytest.mark.parametrize(("length", "name"), [(200, "Fair-1.0"), (195, "Fair-1.0"), (120, "project/LICENSE")])
+def test_a_standard_name_is_preferred_if_it_covers_the_text_as_well(analyse, monkeypatch, length, name):
+    known = {"project/LICENSE": text(DOCUMENT + SYSTEM), "Fair-1.0": text(DOCUMENT[:length])}
+    monkeypatch.setattr(analysis, "find_licences", lambda: known)
+    assert [c.name for c in analyse([(t, [5 + n, *DOCUMENT]) for n, t in enumerate("abc")]).candidates] == [name]
+
+
 def test_a_candidate_does_not_take_a_published_chunks_name(analyse, monkeypatch):
     monkeypatch.setattr(analysis, "find_licences", lambda: {"Fair": text(DOCUMENT)})
     vocabulary = Vocabulary()
