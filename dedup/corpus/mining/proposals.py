@@ -39,6 +39,7 @@ def propose(space: Workspace, early: bool) -> list[Piece]:
     windows = Popularity(space, POPULAR_WINDOWS, early)
     rows = windows.rows()
     openings = _popular_prefixes(space, rows[rows["position"] < 0])
+    openings = [piece if piece.is_operators else _without_chance_end(space, piece, windows) for piece in openings]
     stretches = _popular_stretches(space, np.unique(rows["request"][rows["position"] >= 0]), windows)
     chosen = _Chosen(space, Popularity(space, POPULAR_BLOCKS, early))
     for is_operators in (True, False):
@@ -62,6 +63,14 @@ def _popular_prefixes(space: Workspace, rows: np.ndarray) -> list[Piece]:
         Piece(request, 0, log.tokens(request)[:length].copy(), bool(is_operators), opening=True, tenants=tenants)
         for (request, is_operators), (length, tenants) in ends.items()
     ]
+
+
+def _without_chance_end(space: Workspace, piece: Piece, windows: Popularity) -> Piece:
+    """A few users will start alike by chance, and their words are no part of the template that more tenants send."""
+    keys = prefix_keys(piece.tokens, int(space.log.requests[piece.request]["model"]))
+    tenants = windows.tenants(keys[: -BLOCK - 1 : -1])  # From the end, so that the longest wins a tie.
+    dropped = int(tenants.argmax())
+    return replace(piece, tokens=piece.tokens[: len(keys) - dropped], tenants=int(tenants[dropped]))
 
 
 def _popular_stretches(space: Workspace, requests: np.ndarray, windows: Popularity) -> list[Piece]:

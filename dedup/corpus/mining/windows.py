@@ -55,7 +55,8 @@ def write_windows(space: Workspace, shuffle: dict[str, Any], writer: int, start:
         lengths = {int(row["operator_length"])}
         for popularity in popularities:
             depth = BLOCK * int(np.count_nonzero(popularity.tenants(prefixes[BLOCK - 1 :: BLOCK])))
-            lengths.update(range(depth, min(depth + BLOCK, len(tokens) + 1)))
+            # With the block before, in which an opening may end instead if more tenants send that much.
+            lengths.update(range(depth - BLOCK, min(depth + BLOCK, len(tokens) + 1)))
         ends = np.array(sorted(length for length in lengths if length >= MIN_RUN), dtype=np.int32)
         parts.append(tally.sightings(prefixes[ends - 1], request, -ends))
     tally.write_sightings(space, Shuffle(**shuffle), writer, parts)

@@ -73,6 +73,13 @@ def test_an_opening_is_found_to_the_token(analyse):
     assert candidate.withheld == "of no known role"
 
 
+@pytest.mark.parametrize("length", [150, 159])
+def test_an_opening_ends_before_words_that_a_few_users_share_by_chance(analyse, length):
+    log = [(f"t{n}", DOCUMENT[:length] + [7, 8] * (n < 4) + ids(10 + n, 40)) for n in range(10)]
+    [candidate] = analyse(log).candidates
+    assert (tokens_of(candidate), candidate.tenants) == (DOCUMENT[:length], 10)
+
+
 def test_a_tenants_own_repeats_never_count_as_tenants(analyse):
     log = [("ab"[n % 2], [10 + n, *DOCUMENT]) for n in range(20)] + [("c", ids(3, 100))]
     assert analyse(log).candidates == []
