@@ -21,6 +21,7 @@ from gpu.driver import Driver
 from gpu.intake import Intake, Order
 from gpu.jobs import PromptJob, WarmJob, Workshop
 from gpu.json_constraint import JsonConstraints
+from gpu.merging import Merger
 from gpu.model.batch import Batch
 from gpu.model.runner import ModelRunner
 from gpu.model.support import ModelSource, load_model
@@ -35,6 +36,7 @@ from gpu.withdrawal import Withdrawals
 
 DEFAULT_MAX_TOKENS = 256
 MAX_RUNNING = 64
+MERGES_PER_TURN = 2  # Pages between two passes.
 
 
 class Engine:
@@ -43,7 +45,8 @@ class Engine:
     `model` is a Hugging Face name, a folder, or a loaded model, whose weights are shared and which stays usable.
     `repair` is the share of newly moved tokens that `blend` recomputes. `step_tokens` is the budget of one pass.
     With `max_stall`, prefill makes a pass at most that many times longer for the requests that are decoding.
-    `attention` is "triton" (the default on CUDA) or "torch". Safe between threads, whose requests share passes.
+    `attention` is "triton" (the default on CUDA) or "torch". While `reproducible`, logits under "off" and "exact" are
+    the same to the bit, cold or warm, alone or in any batch. Safe between threads, whose requests share passes.
     """
 
     def __init__(
@@ -59,6 +62,7 @@ class Engine:
         step_tokens: int | None = None,
         max_stall: float | None = None,
         attention: str | None = None,
+        reproducible: bool = True,
     ) -> None:
         require_int("kv_tokens", kv_tokens, 2)
         if step_tokens is not None:
@@ -81,7 +85,7 @@ class Engine:
         self._encoder = PromptEncoder(loaded_tokenizer, limit, self._limit_cause, 2 * kv_tokens, id_count)
         self._catalog = Catalog(self._vocabulary, self._encoder.tokenizer, self._encoder.template.header)
         self._intake = Intake(self._encoder, self._catalog, id_count)
-        runner = ModelRunner(loaded, kv_tokens, limit, attention)
+        runner = ModelRunner(loaded, kv_tokens, limit, attention, reproducible)
         store = BlockStore(kv_tokens)
         withdrawals = Withdrawals(self._catalog, store)
         self._shop = Workshop(store, Builder(store), runner, withdrawals, limit, float(repair))
@@ -185,12 +189,25 @@ class Engine:
             self._scheduler.keep_nothing_of(tenant)
             self._shop.store.forget(tenant)
 
+    def merge(self) -> int:
+        """Keep one copy of the prefixes that tenants have each computed, and return how many tokens that freed.
+
+        Requests go on meanwhile. Call it on a timer: after each request, it would tie freed memory to that request.
+        """
+        merger, freed = Merger(self._shop.store, self._shop.runner), 0
+        with self._driver.locked():
+            duplicates = merger.duplicates()
+        while duplicates:
+            with self._driver.locked():
+                freed += sum(merger.merge(*duplicates.pop()) for _ in range(min(len(duplicates), MERGES_PER_TURN)))
+        return freed
+
     def stats(self) -> Stats:
         """For the operator only: these figures depend on every tenant's traffic."""
         with self._driver.locked():
             shop, pool = self._shop, self._shop.store.pool
             built, size = shop.builder.built_tokens, shop.runner.bytes_per_token
-            return Stats(pool.capacity, pool.free, pool.cached, pool.in_use, pool.peak, built, size)
+            return Stats(pool.capacity, pool.free, pool.cached, pool.in_use, pool.peak, built, size, pool.merged)
 
     def tenant_tokens(self) -> dict[str, int]:
         """For the operator only: the logical size of each tenant's cache."""

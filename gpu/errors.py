@@ -2,6 +2,18 @@
 
 from dedup import DedupError
 
+# What torch, numpy and a model's code raise. One of these fails a request; anything else stops the stepping thread.
+REQUEST_FAILURES = (
+    RuntimeError,
+    MemoryError,
+    ValueError,
+    TypeError,
+    LookupError,
+    ArithmeticError,
+    AssertionError,
+    OSError,
+)
+
 
 class UnsupportedModelError(DedupError):
     """A model whose attention state can't be shared soundly."""

@@ -87,6 +87,8 @@ class PromptJob:
             own = shop.store.private(order.tenant, order.salt)
             layout = lay_out(order.still_usable(shop.withdrawals.listing), own, self.length, self._limits)
             miss_reason = own.recent.miss_reason(order.prompt.tokens, layout.inherited, order.reuse == "blend")
+            if miss_reason == "first_request" and not self.keep:
+                miss_reason = "not_kept"
         builds = shop.builder.find(layout.builds)
         resident = [no_slots(), *(part.slots for part in layout.owned), *(build.slots for build in builds.values())]
         private = self.length - layout.inherited - layout.moved + self._limits.repairs(layout.moved)
@@ -120,7 +122,7 @@ class PromptJob:
             result = self._copy_out(logits, usage)
         else:
             yield from self._decode(self._writer, logits, lease)
-            result = self._writer.reply(usage, miss_reason)
+            result = self._writer.reply(usage, miss_reason, layout.chunk_tokens())
         written = count + max(len(self.request.tokens) - 1, 0)
         self._keep(layout, lease, written, history=true_runs(literal[:written]))
         return result
@@ -148,8 +150,8 @@ class PromptJob:
             logits = yield from self._compute(np.array([position], dtype=np.int32))
 
     def _copy_out(self, logits: torch.Tensor, usage: Usage) -> Prefill:
-        runner, table = self._shop.runner, self._table[:-1]
-        cache = runner.copy_out(table, self._shop.store.pool.frame[table])
+        runner, pool, table = self._shop.runner, self._shop.store.pool, self._table[:-1]
+        cache = runner.copy_out(pool.cell[table], pool.frame[table])
         input_ids = torch.tensor(self._tokens, dtype=torch.int64, device=runner.device)[None]
         return Prefill(cache, input_ids, logits.float().clone(), usage)
 

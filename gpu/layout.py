@@ -55,6 +55,12 @@ class Layout:
     def moved(self) -> int:
         return sum(stop - start for start, stop in self.moves)
 
+    def chunk_tokens(self) -> dict[str, int]:
+        counts = dict.fromkeys((chunk.id for chunk in self.builds), 0)
+        for part in self.borrowed:
+            counts[part.chunk.id] += part.stop - part.start
+        return counts
+
     def borrow(self, part: Borrowed) -> None:
         self.borrowed.append(part)
         self.builds[part.chunk] = max(self.builds.get(part.chunk, 0), part.source + part.stop - part.start)

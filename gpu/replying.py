@@ -44,7 +44,7 @@ class ReplyWriter:
         self._request._add(Delta(text, token, logprob, alternatives))
         return token
 
-    def reply(self, usage: Usage, miss_reason: MissReason | None) -> Reply:
+    def reply(self, usage: Usage, miss_reason: MissReason | None, chunk_tokens: dict[str, int]) -> Reply:
         request = self._request
         return Reply(
             text="".join(delta.text for delta in request._deltas),
@@ -54,5 +54,6 @@ class ReplyWriter:
             finish_reason="stop" if self.stopped else "length",
             stop_string=self._text.stop_string,
             miss_reason=miss_reason,
+            chunk_tokens=chunk_tokens,
             first_token_seconds=self._first_token_seconds,
         )

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import torch
 
-MissReason = Literal["reuse_off", "first_request", "diverged", "evicted"]
+MissReason = Literal["reuse_off", "not_kept", "first_request", "diverged", "evicted"]
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Reply:
     finish_reason: Literal["stop", "length"]
     stop_string: str | None  # The one that ended the reply. It is not in `text`.
     miss_reason: MissReason | None  # Why no longer a prefix was reused, from the tenant's own history alone.
+    chunk_tokens: dict[str, int]  # For each published chunk, the tokens that were newly taken from it.
     first_token_seconds: float = field(compare=False)
 
 
@@ -64,6 +65,7 @@ class Stats:
     peak_tokens: int  # The most that were ever cached or in use together.
     built_tokens: int  # Put through the model to build published chunks, since the start.
     bytes_per_token: int
+    merged_tokens: int  # Cached for a tenant, but stored in another's copy.
 
     @property
     def kv_bytes(self) -> int:

@@ -42,7 +42,8 @@ class Sampler:
         self, logits: torch.Tensor, forbidden: torch.Tensor | None = None
     ) -> tuple[int, float, list[tuple[int, float]]]:
         """A token, its log-probability, and the likeliest tokens with theirs: all under the unchanged logits."""
-        logprobs, scores = logits.float().log_softmax(-1), self._adjusted(logits.float())
+        logits = logits.to(torch.float32, copy=True)  # On CUDA, a softmax's order of sums follows the row's alignment.
+        logprobs, scores = logits.log_softmax(-1), self._adjusted(logits)
         if forbidden is not None:
             scores = scores.masked_fill(forbidden, -math.inf)
         token = self._draw(scores) if self._temperature else int(scores.argmax())

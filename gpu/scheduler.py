@@ -1,6 +1,7 @@
 """Packs the work of several jobs into one pass, within a budget of tokens."""
 
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Protocol
 import torch
 
 from dedup.tokens import Tokens
-from gpu.errors import EngineError
+from gpu.errors import REQUEST_FAILURES, EngineError
 from gpu.model.batch import Batch, Sequence
 from gpu.model.runner import ModelRunner
 from gpu.pacing import Pacer
@@ -152,9 +153,8 @@ class Scheduler:
                 break
             # A probe goes whole, since the sum of its parts would round differently.
             positions = work.positions if work.is_probe else work.positions[:room]
-            logits = work.wants_logits and len(positions) == len(work.positions)
             try:
-                sequence = self._batch.add(work.tokens, work.table, positions, logits=logits, probe=work.is_probe)
+                sequence = self._add(work, positions)
             except EngineError as error:
                 self._end(running, error)
                 continue
@@ -165,12 +165,19 @@ class Scheduler:
             allowance -= 0 if work.is_decoding else len(positions)
         return packed
 
+    def _add(self, work: Work, positions: Positions) -> Sequence | None:
+        logits = work.wants_logits and len(positions) == len(work.positions)
+        return self._batch.add(work.tokens, work.table, positions, logits=logits, probe=work.is_probe)
+
     def _run(self, packed: list[tuple[Running, Work, Sequence]]) -> None:
         try:
             logits = iter(self._runner.run(self._batch))
-        except (RuntimeError, MemoryError) as error:
-            for running, _, _ in packed:
-                self._fail(running, error)
+        except REQUEST_FAILURES as error:
+            traceback.clear_frames(error.__traceback__)  # They hold the pass's tensors.
+            if len(packed) == 1:
+                self._fail(packed[0][0], error)
+            else:
+                self._run_apart(packed)
             return
         for _, work, sequence in packed:
             work.positions = work.positions[len(sequence.positions) :]
@@ -182,17 +189,25 @@ class Scheduler:
         for running in finished:
             self._advance(running)
 
+    def _run_apart(self, packed: list[tuple[Running, Work, Sequence]]) -> None:
+        """After a shared pass has failed, so that no tenant gets an error for another's request."""
+        for running, work, failed in packed:
+            self._batch.clear()
+            if sequence := self._add(work, failed.positions):
+                self._run([(running, work, sequence)])
+
     def _advance(self, running: Running) -> None:
         try:
             running.work = next(running.steps)
         except StopIteration as stop:
             # A generator that an interrupt has passed through ends without a value.
             self._end(running, EngineError("the request was interrupted") if stop.value is None else stop.value)
-        except (RuntimeError, MemoryError) as error:
+        except REQUEST_FAILURES as error:
             self._fail(running, error)
 
     def _fail(self, running: Running, cause: Exception) -> None:
-        error = EngineError(f"the request failed: {cause}")
+        # A library's own message can tell of the whole device, such as how much of its memory is taken.
+        error = EngineError(f"the request failed: {cause if isinstance(cause, EngineError) else type(cause).__name__}")
         error.__cause__ = cause
         self._end(running, error)
 

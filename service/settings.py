@@ -11,10 +11,13 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from pydantic_core import ErrorDetails
 
 from dedup import DedupError
+from dedup.files import read_text
 from dedup.identity import require_name
 from service.commands.options import DEFAULT_DB, DEFAULT_MODEL
 
 ENVIRONMENT_PREFIX = "DEDUP_"
+_MAX_CHARACTERS = 16_000_000
+_ENVIRONMENT = "in the environment"
 _TABLES = ("defaults", "tenants")
 
 Reuse = Literal["off", "exact", "blend"]
@@ -66,6 +69,8 @@ class Settings(BaseModel):
     kv_tokens: Annotated[int, Field(ge=2)] = 32_768
     device: Name | None = None
     dtype: Name | None = None
+    reproducible: bool = True
+    merge_seconds: Seconds = 0
     tenant_header: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] | None = None
     max_body_bytes: Positive = 8 * 2**20
     max_queued: Positive = 1024
@@ -104,7 +109,7 @@ def load_settings(flags: Mapping[str, Any], environment: Mapping[str, str], file
     file = file or environment.get(f"{ENVIRONMENT_PREFIX}CONFIG")
     layers = {
         f"in {file}": _read_file(file) if file else {},
-        "in the environment": _read_environment(environment),
+        _ENVIRONMENT: _read_environment(environment),
         "among the flags": {key: value for key, value in flags.items() if value is not None},
     }
     values: dict[str, Any] = {}
@@ -123,10 +128,9 @@ def load_settings(flags: Mapping[str, Any], environment: Mapping[str, str], file
 
 
 def _read_file(file: str) -> dict[str, Any]:
+    text = read_text(file, _MAX_CHARACTERS)
     try:
-        return tomllib.loads(Path(file).read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise DedupError(f"can't read {file}: {error.strerror}") from None
+        return tomllib.loads(text)
     except ValueError as error:
         raise DedupError(f"{file} is not valid TOML: {error}") from None
 
@@ -141,7 +145,10 @@ def _read_environment(environment: Mapping[str, str]) -> dict[str, str]:
 
 def _explain(problem: ErrorDetails, origins: Mapping[str, str]) -> str:
     path = [str(part) for part in problem["loc"]]
-    key = f"{'.'.join(path)} {origins[path[0]]}"
+    origin = origins[path[0]]
+    key = f"{ENVIRONMENT_PREFIX + path[0].upper() if origin == _ENVIRONMENT else '.'.join(path)} {origin}"
+    if problem["type"] == "tuple_type":
+        return f'{key} must be a list, such as ["exact", "off"]'
     if problem["type"] != "extra_forbidden":
         return f"{key} is wrong: {problem['msg'].removeprefix('Value error, ')}"
     if len(path) == 1 and path[0] in Policy.model_fields:

@@ -5,16 +5,19 @@ os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # Before torch loads: its thre
 import pytest
 import torch
 from huggingface_hub import snapshot_download
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 from tests.support import SMOL
 
+if os.environ.get("PYTEST_XDIST_WORKER"):
+    torch.set_num_threads(1)  # The workers share the cores. Tests about threads set their own.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Read when a kernel is defined.
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
+settings.register_profile("unshrunk", settings.get_profile("quick"), phases=[Phase.generate])
 settings.load_profile("quick")
 
 

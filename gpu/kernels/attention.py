@@ -1,13 +1,12 @@
 """Launches cord attention: straight over the pool, copying and rewriting no key."""
 
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 import triton
 
 from dedup import DedupError
-from gpu.kernels import programs
+from gpu.kernels import attention_programs as programs
 from gpu.model.attention import Layer
 from gpu.model.batch import TILE_ROWS, Batch
 
@@ -46,10 +45,7 @@ class TritonAttention:
         self._splits = triton.cdiv(max(len(sequence.table) for sequence in batch.sequences), SPLIT)
 
     def __call__(self, queries: torch.Tensor, layer: Layer) -> torch.Tensor:
-        with torch.cuda.device(queries.device) if queries.is_cuda else nullcontext():
-            return self._attend(queries.to(layer.keys.dtype).contiguous(), layer)
-
-    def _attend(self, queries: torch.Tensor, layer: Layer) -> torch.Tensor:
+        queries = queries.to(layer.keys.dtype).contiguous()
         batch, splits = self._batch, self._splits
         tokens, heads, dim = queries.shape
         fixed = constants(heads, layer)
@@ -61,7 +57,7 @@ class TritonAttention:
             positions,
             batch.tiles.filled,
             batch.spans.filled,
-            batch.slots.filled,
+            batch.cells.filled,
         )
 
         parts = queries.new_empty((tokens, heads, splits, width), dtype=torch.float32)

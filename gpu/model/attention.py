@@ -16,7 +16,7 @@ from gpu.model.rotary import Rotary
 class Layer:
     """One layer's part of the pool, and how it attends."""
 
-    keys: torch.Tensor  # [slots + 1, kv heads, dim]. The last slot is always zero, and stands in for no key.
+    keys: torch.Tensor  # [cells + 1, kv heads, dim]. The last cell is always zero, and stands in for no key.
     values: torch.Tensor
     rotary: Rotary
     scale: float
@@ -25,15 +25,17 @@ class Layer:
 
 
 class CordAttention(Protocol):
-    """Made once for each pass, and called for each layer after the pass's keys and values are in their slots."""
+    """Made once for each pass, and called for each layer after the pass's keys and values are in their cells."""
 
     def __call__(self, queries: torch.Tensor, layer: Layer) -> torch.Tensor:
         """Causal attention from and to [tokens, heads, dim]. A token's bits don't depend on the rest of the pass."""
 
 
-def choose_attention(name: str | None, device: torch.device) -> Callable[[Batch], CordAttention]:
-    if name is None:
-        name = "triton" if device.type == "cuda" and find_spec("triton") else "torch"
+def default_attention(device: torch.device) -> str:
+    return "triton" if device.type == "cuda" and find_spec("triton") else "torch"
+
+
+def choose_attention(name: str, device: torch.device) -> Callable[[Batch], CordAttention]:
     if name == "torch":
         from gpu.model.torch_attention import TorchAttention
 

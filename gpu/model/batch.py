@@ -7,7 +7,7 @@ import torch
 
 from dedup.tokens import Tokens
 from gpu.errors import StoreError
-from gpu.store.pool import ABSENT, Positions, SlotPool, Slots
+from gpu.store.pool import ABSENT, Cells, Positions, SlotPool, Slots
 
 TILE_ROWS = 64  # (token, query head) pairs that one program of the kernel takes.
 
@@ -18,7 +18,8 @@ class Sequence:
 
     rows: slice  # Of the packed tokens.
     positions: Positions  # Of those tokens: ascending, with gaps where KV is reused.
-    table: Slots  # The slot of each position up to the last of them, or ABSENT.
+    slots: Slots  # That those tokens are written to.
+    table: Cells  # The cell of each position up to the last of them, or ABSENT.
     shifts: Positions  # For each position, how far its key was stored before it.
     tiles: range
     mass: torch.Tensor | None  # For a probe: [positions], to which each layer adds the attention paid to each.
@@ -52,7 +53,7 @@ class Batch:
     """Filled anew for each pass. Its device tensors never move, which is what a CUDA graph needs.
 
     A span is (start, stop, shift): a longest run of present positions whose keys were all stored `shift` positions
-    earlier. A tile is (first row, row count, where its slot table starts, first span, end of spans).
+    earlier. A tile is (first row, row count, where its table of cells starts, first span, end of spans).
     """
 
     def __init__(self, pool: SlotPool, max_tokens: int, max_positions: int, group: int, device: torch.device) -> None:
@@ -61,10 +62,10 @@ class Batch:
         self.sequences: list[Sequence] = []
         self.writes_shifted = False
         self._pool = pool
-        self.tokens, self.positions, self.write_slots, self.write_shifts, self.logit_rows = (
+        self.tokens, self.positions, self.write_cells, self.write_shifts, self.logit_rows = (
             _Table((max_tokens,), torch.int64, device) for _ in range(5)
         )
-        self.slots = _Table((max_positions,), torch.int32, device)
+        self.cells = _Table((max_positions,), torch.int32, device)
         self.spans = _Table((max_positions, 3), torch.int32, device)
         self.tiles = _Table((max_tokens, 5), torch.int32, device)
         self._tables = [table for table in vars(self).values() if isinstance(table, _Table)]
@@ -77,7 +78,7 @@ class Batch:
     def add(self, tokens: Tokens, table: Slots, positions: Positions, *, logits: bool, probe: bool) -> Sequence | None:
         """Add some positions of a request, or return None if there is no room. Only a probe's table may have holes."""
         table = table[: positions[-1] + 1]
-        if len(positions) > self.tokens.room or len(table) > self.slots.room:
+        if len(positions) > self.tokens.room or len(table) > self.cells.room:
             return None
         present = table != ABSENT
         self._pool.require_writable(table[positions])
@@ -86,19 +87,19 @@ class Batch:
         if not readable.all():
             raise StoreError("a pass would read a position that was never written")
         shifts = np.where(present, np.arange(len(table), dtype=np.int32) - self._pool.frame[table], 0)
-        spans = _spans(shifts, present)
+        spans, cells = _spans(shifts, present), np.where(present, self._pool.cell[table], ABSENT)
 
         first_row, first_tile = self.tokens.length, self.tiles.length
         starts = np.arange(0, len(positions), self.tile_tokens)
         tiles = np.empty((len(starts), 5), dtype=np.int32)
         tiles[:, 0], tiles[:, 1] = first_row + starts, np.minimum(self.tile_tokens, len(positions) - starts)
-        tiles[:, 2:] = self.slots.length, self.spans.length, self.spans.length + len(spans)
+        tiles[:, 2:] = self.cells.length, self.spans.length, self.spans.length + len(spans)
         self.tiles.extend(tiles)
         self.spans.extend(spans)
-        self.slots.extend(table)
+        self.cells.extend(cells)
         self.tokens.extend(tokens[positions])
         self.positions.extend(positions)
-        self.write_slots.extend(table[positions])
+        self.write_cells.extend(cells[positions])
         self.write_shifts.extend(shifts[positions])
         self.writes_shifted |= bool(shifts[positions].any())
         if logits:
@@ -106,7 +107,7 @@ class Batch:
 
         mass = torch.zeros(len(table), device=self.device) if probe else None
         rows, tile_range = slice(first_row, self.tokens.length), range(first_tile, self.tiles.length)
-        self.sequences.append(Sequence(rows, positions, table, shifts, tile_range, mass))
+        self.sequences.append(Sequence(rows, positions, table[positions], cells, shifts, tile_range, mass))
         return self.sequences[-1]
 
     def upload(self) -> None:
@@ -116,7 +117,7 @@ class Batch:
     def mark_written(self) -> None:
         """Only after the whole pass: a slot that some layer has not reached must stay invisible."""
         for sequence in self.sequences:
-            self._pool.written[sequence.table[sequence.positions]] = True
+            self._pool.written[sequence.slots] = True
 
 
 def _spans(shifts: Positions, present: np.ndarray) -> np.ndarray:

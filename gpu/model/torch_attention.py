@@ -54,8 +54,8 @@ class _View:
         self._low = _first_key(int(sequence.positions[0]), window)
         padding = (0, -len(sequence.table) % KEY_TILE)
         table = np.pad(sequence.table[self._low :], padding, constant_values=ABSENT)
-        # A weight of zero doesn't cancel NaN, so absent keys read the zero slot rather than a stale one.
-        self._slots = torch.from_numpy(np.where(table == ABSENT, len(layer.keys) - 1, table)).to(device)
+        # A weight of zero doesn't cancel NaN, so absent keys read the zero cell rather than a stale one.
+        self._cells = torch.from_numpy(np.where(table == ABSENT, len(layer.keys) - 1, table)).to(device)
         shifts = np.pad(sequence.shifts[self._low :], padding)
         self._shifts = torch.from_numpy(shifts).to(device) if shifts.any() else None
         self._angles: dict[Rotary, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -78,14 +78,14 @@ class _View:
             row += len(positions)
 
     def attend(self, queries: torch.Tensor, layer: Layer, output: torch.Tensor) -> None:
-        keys = layer.keys.index_select(0, self._slots)
+        keys = layer.keys.index_select(0, self._cells)
         if self._shifts is not None:
             if layer.rotary not in self._angles:
                 self._angles[layer.rotary] = layer.rotary.angles(self._shifts)
             keys = turn(keys, self._angles[layer.rotary])
         # As [kv heads, 1, keys, dim].
         keys = keys.float().transpose(0, 1)[:, None]
-        values = layer.values.index_select(0, self._slots).float().transpose(0, 1)[:, None]
+        values = layer.values.index_select(0, self._cells).float().transpose(0, 1)[:, None]
         for tile in self._tiles:
             self._attend_tile(tile, queries[tile.rows], keys[:, :, tile.keys], values[:, :, tile.keys], layer, output)
 

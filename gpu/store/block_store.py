@@ -63,6 +63,9 @@ class BlockStore:
         caches.move_to_end(salt)
         return caches[salt]
 
+    def exact_trees(self) -> list[Tree]:
+        return [own.exact for caches in self._tenants.values() for own in caches.values()]
+
     def room_for(self, tenant: str | None) -> int:
         """The slots that a tenant's request can count on in an idle pool. Safe to read from any thread."""
         share = self.shares.get(tenant or "")
@@ -102,7 +105,7 @@ class BlockStore:
         own = self.shares.get(tenant or "") if len(self.leases) == len(self.pins) else None
         shares = self.shares.values() if self._reserved else ()
         protected = sum(min(share.size, share.reserved) for share in shares if share is not own)
-        if self.pool.in_use + promised + protected + newly_held + fresh > self.pool.capacity:
+        if self.pool.held_slots + promised + protected + newly_held + fresh > self.pool.capacity:
             return None
         return Lease(self, tenant, resident, fresh)
 
@@ -147,7 +150,7 @@ class BlockStore:
         kept = np.concatenate([no_slots(), *(tree.slots() for tree in trees)])
         held = np.concatenate([no_slots(), *(slots for lease in self.leases for slots in lease.held)])
         for what, slots, counts in (("kept", kept, self.pool.keeps), ("held", held, self.pool.holds)):
-            if not np.array_equal(np.bincount(slots, minlength=self.pool.capacity), counts):
+            if not np.array_equal(np.bincount(slots, minlength=self.pool.slot_count), counts):
                 raise StoreError(f"the counts of {what} slots are wrong")
         if sum(tree.size for tree in trees) != len(kept):
             raise StoreError("the sizes of the trees are wrong")
@@ -155,7 +158,7 @@ class BlockStore:
             raise StoreError("the sizes of the shares are wrong")
         if {block for tree in trees for block in tree.blocks()} != set(self._recency):
             raise StoreError("the eviction order and the trees hold different blocks")
-        if self.pool.in_use + sum(lease.promised for lease in self.leases) > self.pool.capacity:
+        if self.pool.held_slots + sum(lease.promised for lease in self.leases) > self.pool.capacity:
             raise StoreError("more slots are promised than exist")
 
     def _private_trees(self) -> Iterator[Tree]:
@@ -169,10 +172,10 @@ class BlockStore:
             raise DedupError(f"reserved and pinned tokens would be {total:,}, past half of kv_tokens ({half:,})")
 
     def _everything(self) -> SlotMask:
-        return np.ones(self.pool.capacity, dtype=np.bool_)
+        return np.ones(self.pool.slot_count, dtype=np.bool_)
 
     def _mask(self, slots: Slots) -> SlotMask:
-        mask = np.zeros(self.pool.capacity, dtype=np.bool_)
+        mask = np.zeros(self.pool.slot_count, dtype=np.bool_)
         mask[slots] = True
         return mask
 

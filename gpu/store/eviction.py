@@ -62,7 +62,7 @@ def _sweep(pool: SlotPool, recency: OrderedDict[Block, Tree], count: int, rule: 
         if block.children or (floor := rule(block, tree)) == len(block.slots):
             continue
         from_end = block.slots[floor:][::-1]
-        freed = np.cumsum((pool.holds[from_end] == 0) & (pool.keeps[from_end] == 1))
+        freed = np.cumsum(pool.dropping_frees(from_end))
         enough = int(np.searchsorted(freed, count - pool.free)) + 1
         tree.trim(block, max(floor, len(block.slots) - enough))
         trimmed = True

@@ -1,4 +1,4 @@
-"""Reference-counted slots. A slot holds one token's KV in every layer."""
+"""Reference-counted slots. A slot stands for one token's KV, whose bytes lie in a cell of the runner's tensors."""
 
 import numpy as np
 import numpy.typing as npt
@@ -6,10 +6,12 @@ import numpy.typing as npt
 from gpu.errors import StoreError
 
 Slots = npt.NDArray[np.int32]
+Cells = npt.NDArray[np.int32]
 Positions = npt.NDArray[np.int32]
 SlotMask = npt.NDArray[np.bool_]
 
 ABSENT = -1  # In a table from position to slot: nothing is there yet.
+MAX_SLOTS_PER_CELL = 8  # On average. It bounds the host memory that merging can take.
 
 
 def no_slots() -> Slots:
@@ -17,36 +19,58 @@ def no_slots() -> Slots:
 
 
 class SlotPool:
-    """A slot is *in use* while a request holds it, *cached* while only trees keep it, and otherwise *free*."""
+    """A cell is *in use* while a request holds its slot, *cached* while only trees keep it, and otherwise *free*.
+
+    A cell has one slot until `merge` gives it more. Slots stay apart, so that what one tenant holds, keeps or finds
+    alive never depends on another's.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
+        self.users = np.zeros(capacity, dtype=np.int32)  # For each cell, its slots. The other arrays are by slot.
+        self.cell = np.zeros(capacity, dtype=np.int32)
         self.holds = np.zeros(capacity, dtype=np.int32)
         self.keeps = np.zeros(capacity, dtype=np.int32)
         self.frame = np.zeros(capacity, dtype=np.int32)  # The position that the slot's key is rotated for.
         self.written = np.zeros(capacity, dtype=np.bool_)
         self.shared = np.zeros(capacity, dtype=np.bool_)  # Built from published text.
         self.generation = np.zeros(capacity, dtype=np.int64)  # Rises when freed, which ends weak references.
-        self._free = np.arange(capacity, dtype=np.int32)[::-1].copy()
-        self.free = capacity
+        self._free_slots, self._free_cells = _FreeList(capacity), _FreeList(capacity)
         self.peak = 0
 
     @property
-    def in_use(self) -> int:
+    def slot_count(self) -> int:
+        return len(self.cell)
+
+    @property
+    def held_slots(self) -> int:
         return int(np.count_nonzero(self.holds))
 
     @property
+    def free(self) -> int:
+        return self._free_cells.count
+
+    @property
+    def in_use(self) -> int:
+        return len(np.unique(self.cell[self.holds > 0])) if self.merged else self.held_slots
+
+    @property
     def cached(self) -> int:
-        return int(np.count_nonzero((self.keeps > 0) & (self.holds == 0)))
+        return int(np.count_nonzero(self.users)) - self.in_use
+
+    @property
+    def merged(self) -> int:
+        """The cells that merging saves at present."""
+        return (self.slot_count - self._free_slots.count) - (self.capacity - self.free)
 
     def allocate(self, frames: Positions, shared: bool = False) -> Slots:
         """One unwritten slot for each frame, held once by the caller."""
         if len(frames) > self.free:
             raise StoreError(f"{len(frames)} slots are needed and {self.free} are free")
-        self.free -= len(frames)
+        slots, cells = self._free_slots.take(len(frames)), self._free_cells.take(len(frames))
         self.peak = max(self.peak, self.capacity - self.free)
-        slots = self._free[self.free : self.free + len(frames)][::-1].copy()
-        self.holds[slots] = 1
+        self.cell[slots] = cells
+        self.users[cells] = self.holds[slots] = 1
         self.frame[slots] = frames
         self.shared[slots] = shared
         return slots
@@ -63,15 +87,35 @@ class SlotPool:
     def drop(self, slots: Slots) -> None:
         self._subtract(self.keeps, slots)
 
+    def merge(self, slots: Slots, cells: Cells) -> None:
+        """Move written slots to cells that hold the same bytes, unless there are too many slots already."""
+        needed = self.capacity + self.merged + len(slots)  # So that each free cell has a free slot.
+        if needed > MAX_SLOTS_PER_CELL * self.capacity:
+            return
+        while self.slot_count < needed:
+            self._add_slots()
+        np.add.at(self.users, cells, np.int32(1))
+        self._vacate(slots)
+        self.cell[slots] = cells
+
+    def dropping_frees(self, slots: Slots) -> SlotMask:
+        """Whether a tree that dropped each would free a cell."""
+        mask: SlotMask = (self.holds[slots] == 0) & (self.keeps[slots] == 1) & (self.users[self.cell[slots]] == 1)
+        return mask
+
     def require_writable(self, slots: Slots) -> None:
         if (slots < 0).any() or (self.holds[slots] != 1).any() or self.keeps[slots].any():
             raise StoreError("a pass would write a slot that is not its request's alone")
+        if (self.users[self.cell[slots]] != 1).any():
+            raise StoreError("a pass would write a cell that slots share")
 
     def validate(self) -> None:
-        """Raise unless the free list holds exactly the slots that nothing refers to."""
-        unreferenced = np.flatnonzero((self.holds == 0) & (self.keeps == 0))
-        if not np.array_equal(np.sort(self._free[: self.free]), unreferenced):
-            raise StoreError("the free list and the reference counts disagree")
+        """Raise unless the free lists hold exactly the slots and cells that nothing refers to."""
+        referenced = (self.holds != 0) | (self.keeps != 0)
+        if not (self._free_slots.is_exactly(~referenced) and self._free_cells.is_exactly(self.users == 0)):
+            raise StoreError("a free list and the reference counts disagree")
+        if not np.array_equal(np.bincount(self.cell[referenced], minlength=self.capacity), self.users):
+            raise StoreError("the counts of the cells' slots are wrong")
 
     def _add(self, counts: npt.NDArray[np.int32], slots: Slots) -> None:
         if not self.written[slots].all():
@@ -86,5 +130,39 @@ class SlotPool:
         freed = np.unique(slots[(self.holds[slots] == 0) & (self.keeps[slots] == 0)])
         self.written[freed] = False
         self.generation[freed] += 1
-        self._free[self.free : self.free + len(freed)] = freed[::-1]
-        self.free += len(freed)
+        self._vacate(freed)
+        self._free_slots.put(freed)
+
+    def _vacate(self, slots: Slots) -> None:
+        cells = self.cell[slots]
+        np.subtract.at(self.users, cells, np.int32(1))
+        self._free_cells.put(np.unique(cells[self.users[cells] == 0]))
+
+    def _add_slots(self) -> None:
+        self._free_slots.widen(self.capacity)
+        for name in ("cell", "holds", "keeps", "frame", "written", "shared", "generation"):
+            setattr(self, name, np.pad(getattr(self, name), (0, self.capacity)))
+
+
+class _FreeList:
+    """A stack of numbers, which start out all free and come out in ascending runs."""
+
+    def __init__(self, count: int) -> None:
+        self._items, self.count = no_slots(), 0
+        self.widen(count)
+
+    def widen(self, count: int) -> None:
+        before = len(self._items)
+        self._items = np.pad(self._items, (0, count))
+        self.put(np.arange(before, before + count, dtype=np.int32))
+
+    def take(self, count: int) -> npt.NDArray[np.int32]:
+        self.count -= count
+        return self._items[self.count : self.count + count][::-1].copy()
+
+    def put(self, numbers: npt.NDArray[np.int32]) -> None:
+        self._items[self.count : self.count + len(numbers)] = numbers[::-1]
+        self.count += len(numbers)
+
+    def is_exactly(self, free: SlotMask) -> bool:
+        return np.array_equal(np.sort(self._items[: self.count]), np.flatnonzero(free))

@@ -129,6 +129,7 @@ class Generation:
             yield steps[-1]
         reply = request.result()
         self._state.metrics.record(self._caller.tenant, reply.usage, len(reply.tokens), reply.first_token_seconds)
+        self._state.metrics.chunk_tokens.update(reply.chunk_tokens)
         ending = Ending(reply.finish_reason, reply.stop_string, len(reply.tokens), reply.usage, reply.miss_reason)
         if key and self._permit:
             self._replies.put(

@@ -1,6 +1,7 @@
 """The handlers."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import aclosing, contextmanager, suppress
@@ -132,6 +133,9 @@ class Routes:
             failure = None
         except (ApiError, DedupError):
             failure = None  # A refusal.
+            raise
+        except EngineError as error:
+            logging.getLogger(__name__).error("%s", error, exc_info=error.__cause__)
             raise
         except (asyncio.CancelledError, ConnectionError):
             failure = "disconnect"

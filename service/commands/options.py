@@ -61,6 +61,12 @@ def add_engine(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--device", help="such as cpu or cuda:0 (default: CUDA if there is one)")
     parser.add_argument("--dtype", help="float32, bfloat16 or float16 (default: bfloat16 on CUDA, else float32)")
+    add_reproducible(parser, default=True)
+
+
+def add_reproducible(parser: argparse.ArgumentParser, default: bool | None) -> None:
+    summary = "the same bits cold or warm, alone or in any batch (default: on)"
+    parser.add_argument("--reproducible", action=argparse.BooleanOptionalAction, default=default, help=summary)
 
 
 def open_engine(options: argparse.Namespace, vocabulary: Vocabulary, **settings: Any) -> "Engine":
@@ -72,6 +78,5 @@ def open_engine(options: argparse.Namespace, vocabulary: Vocabulary, **settings:
 
     if Path(options.model).is_dir() or not sys.stderr.isatty():  # A download that someone watches keeps its bar.
         logging.disable_progress_bar()
-    return Engine(
-        options.model, vocabulary, kv_tokens=options.kv_tokens, device=options.device, dtype=options.dtype, **settings
-    )
+    chosen = {name: getattr(options, name) for name in ("kv_tokens", "device", "dtype", "reproducible")}
+    return Engine(options.model, vocabulary, **chosen, **settings)

@@ -12,14 +12,22 @@ from typing import TYPE_CHECKING
 
 from dedup import ShortChunkWarning, Vocabulary
 from service.accounts import LOCAL, Accounts
-from service.commands.options import DEFAULT_MODEL, Subcommands, add_command, add_db, open_engine, positive
+from service.commands.options import (
+    DEFAULT_MODEL,
+    Subcommands,
+    add_command,
+    add_db,
+    add_reproducible,
+    open_engine,
+    positive,
+)
 from service.terminal import visible
 
 if TYPE_CHECKING:
     from service.settings import Settings
 
 MAX_STALL = 2.5  # How much longer one tenant's prefill may make another's wait between tokens.
-_FLAGS = ("model", "tokenizer", "db", "host", "port", "kv_tokens", "device", "dtype")
+_FLAGS = ("model", "tokenizer", "db", "host", "port", "kv_tokens", "device", "dtype", "reproducible")
 
 
 def register(commands: Subcommands) -> None:
@@ -33,6 +41,7 @@ def register(commands: Subcommands) -> None:
     parser.add_argument("--kv-tokens", type=positive, metavar="N", help="the pool's size (default: 32768)")
     parser.add_argument("--device", help="such as cpu or cuda:0 (default: CUDA if there is one)")
     parser.add_argument("--dtype", help="float32, bfloat16 or float16 (default: bfloat16 on CUDA, else float32)")
+    add_reproducible(parser, default=None)
     parser.add_argument("--config", metavar="FILE", help="settings and tenants' policies, in TOML")
     parser.set_defaults(run=run)
 

@@ -1,5 +1,8 @@
 """Puts the server together."""
 
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from aiohttp import web
@@ -37,6 +40,8 @@ def create_app(
 
         apis.add_routes(app)
         paths |= apis.openapi_paths()
+        if settings.merge_seconds:
+            app.cleanup_ctx.append(lambda _: _merging(engine, settings.merge_seconds))
     document = openapi.document(paths)
 
     async def describe(request: web.Request) -> web.Response:
@@ -44,3 +49,16 @@ def create_app(
 
     app.router.add_get("/openapi.json", describe)
     return app
+
+
+async def _merging(engine: "Engine", seconds: float) -> AsyncIterator[None]:
+    async def sweep() -> None:
+        while True:
+            await asyncio.sleep(seconds)
+            await asyncio.to_thread(engine.merge)
+
+    task = asyncio.create_task(sweep())
+    yield
+    task.cancel()
+    with suppress(asyncio.CancelledError):
+        await task

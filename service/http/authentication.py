@@ -54,6 +54,10 @@ class Authenticator:
             raise ApiError(401, "the API key is unknown, or has been revoked", code="invalid_api_key")
         return self._caller(owner, is_admin=owner == ADMIN)
 
+    def could_call(self, tenant: str) -> bool:
+        """Whether a request could ever have come from it. Blocks."""
+        return bool(self._settings.tenant_header) or tenant == LOCAL or tenant in self._accounts.valid_keys()
+
     def close(self) -> None:
         self._accounts.close()
         self._accounts_at_once.close()

@@ -60,7 +60,7 @@ def _parse(data: bytearray) -> dict[str, Any]:
     try:
         body = orjson.loads(data)
     except orjson.JSONDecodeError as error:
-        if "depth" in error.msg or "recursion" in error.msg:
+        if any(word in error.msg for word in ("depth", "recursion", "memory")):  # The last is for unclosed levels.
             raise too_deep from None
         raise ApiError(400, f"the body is not valid JSON: {error}", code="invalid_json") from None
     if not isinstance(body, dict):

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from dedup import Vocabulary
@@ -7,6 +8,12 @@ from tests.gpu.support import check_idle, engine_of, tiny_model
 @pytest.fixture(scope="session")
 def model():
     return tiny_model()
+
+
+@pytest.fixture
+def uniform_interpreter(monkeypatch):
+    """Triton's interpreter multiplies with BLAS, which rounds a row by its place in the tile. A GPU does not."""
+    monkeypatch.setattr(np, "matmul", lambda a, b, dtype: (a[:, :, None].astype(dtype) * b[None]).sum(1))
 
 
 @pytest.fixture

@@ -38,7 +38,7 @@ def engine_of(model, vocabulary=None, **settings):
 
 def poison_free_slots(engine):
     pool, runner = engine._shop.store.pool, engine._shop.runner
-    free = torch.from_numpy(np.flatnonzero((pool.holds == 0) & (pool.keeps == 0)))
+    free = torch.from_numpy(np.flatnonzero(pool.users == 0))
     runner.keys[:, free] = runner.values[:, free] = torch.nan
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from gpu.model.attention import Layer, choose_attention
+from gpu.model.attention import Layer, choose_attention, default_attention
 from gpu.model.batch import Batch
 from gpu.model.rotary import Rotary
 from gpu.store.pool import ABSENT, SlotPool
@@ -74,7 +74,8 @@ class Scene:
     def __init__(self, case):
         self.case, self.pool, self.tables = case, SlotPool(2048), []
         random, _ = np.random.default_rng(0), torch.manual_seed(0)
-        self.pool._free = random.permutation(self.pool._free)
+        self.pool._free_slots._items = random.permutation(self.pool._free_slots._items)
+        self.pool._free_cells._items = random.permutation(self.pool._free_cells._items)
         keys, values = torch.full((2, 2049, case.kv_heads, case.dim), torch.nan)
         keys[-1] = values[-1] = 0
         for spans, _ in case.sequences:
@@ -83,7 +84,8 @@ class Scene:
                 frames = np.arange(start, start := start + length) - (shift or 0)
                 parts.append(np.full(length, ABSENT, np.int32) if shift is HOLE else self.pool.allocate(frames))
             self.tables.append(np.concatenate(parts))
-        self.pool.written[:] = used = self.pool.holds > 0
+        self.pool.written[:] = self.pool.holds > 0
+        used = self.pool.users > 0
         keys[:-1][used], values[:-1][used] = torch.randn(2, int(used.sum()), case.kv_heads, case.dim)
         rotated = case.rotary_dim or case.dim
         self.frequencies = 1 / 1000 ** (torch.arange(0, rotated, 2) / rotated)
@@ -106,8 +108,8 @@ class Scene:
     def reference(self, number, positions):
         """One query at a time, in float64, with each key rotated as a complex number."""
         table, layer, half = self.tables[number], self.layer, len(self.frequencies)
-        group = self.case.heads // self.case.kv_heads
-        keys, values = (pool.cpu()[table].double().repeat_interleave(group, 1) for pool in (layer.keys, layer.values))
+        group, cells = self.case.heads // self.case.kv_heads, self.pool.cell[table]
+        keys, values = (pool.cpu()[cells].double().repeat_interleave(group, 1) for pool in (layer.keys, layer.values))
         shifts = torch.from_numpy(np.arange(len(table)) - self.pool.frame[table])
         turned = torch.complex(keys[..., :half], keys[..., half : 2 * half])
         turned = turned * torch.exp(1j * shifts[:, None, None] * self.frequencies.double())
@@ -147,11 +149,8 @@ def test_attention_matches_the_naive_reference(backend, name):
     "name",
     ["prefill", "three heads a group", "several tiles and splits", "window past whole splits", "soft cap", "bfloat16"],
 )
-def test_a_tokens_bits_do_not_depend_on_the_rest_of_the_pass(backend, name, monkeypatch):
+def test_a_tokens_bits_do_not_depend_on_the_rest_of_the_pass(backend, name, uniform_interpreter):
     scene = scene_of(name, backend)
-    if backend == "triton" and DEVICE == "cpu":
-        # The interpreter multiplies with BLAS, which rounds a row by its place in the tile. A GPU does not.
-        monkeypatch.setattr(np, "matmul", lambda a, b, dtype: (a[:, :, None].astype(dtype) * b[None]).sum(1))
     if backend == "torch" and DEVICE == "cuda":
         pytest.skip("the torch path fixes its order of sums for the CPU's operators only")
     positions = list(scene.case.sequences[0][1])
@@ -166,4 +165,4 @@ def test_a_tokens_bits_do_not_depend_on_the_rest_of_the_pass(backend, name, monk
 
 @pytest.mark.cuda
 def test_the_kernel_is_the_default_on_cuda():
-    assert choose_attention(None, torch.device("cuda")).__name__ == "TritonAttention"
+    assert default_attention(torch.device("cuda")) == "triton"

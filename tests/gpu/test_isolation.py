@@ -30,9 +30,10 @@ def test_a_shared_block_knows_nothing_of_the_request_that_caused_it(vocabulary, 
     for secret in (SECRET, ids(9, 120)):
         engine = new_engine()
         ask(engine, [*secret, *DOCUMENT, *QUESTION], "a")
-        slots = torch.from_numpy(engine._shop.store.published("public").slots())
+        store = engine._shop.store
+        cells = torch.from_numpy(store.pool.cell[store.published("public").slots()])
         logits = engine.prefill(MOVED, tenant="b", reuse="blend").logits
-        outcomes.append((engine._shop.runner.keys[:, slots], engine._shop.runner.values[:, slots], logits))
+        outcomes.append((engine._shop.runner.keys[:, cells], engine._shop.runner.values[:, cells], logits))
     assert outcomes[0][0].shape[1] == 152
     assert all(torch.equal(one, other) for one, other in zip(*outcomes, strict=True))
 

@@ -8,39 +8,10 @@ import corpora
 from dedup import DedupError, Vocabulary
 from gpu import Engine, UnsupportedModelError
 from gpu.model.support import MODEL_TYPES
+from tests.gpu.architectures import MODELS, rope
 from tests.gpu.support import DEVICE, TINY, assert_close, check_idle, check_reply, engine_of, stock_logits, tiny_model
 from tests.support import HEADER, ids, numerals, text
 
-
-def rope(kind, **parameters):
-    return {"rope_parameters": {"rope_type": kind, "rope_theta": 1000.0, **parameters}}
-
-
-MIXED = {"sliding_window": 48, "layer_types": ["sliding_attention", "full_attention"]}
-PER_LAYER_ROPE = {
-    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
-    "full_attention": {"rope_type": "linear", "rope_theta": 10_000.0, "factor": 8.0},
-}
-MODELS = {
-    "llama": ("llama", {"attention_bias": True}),
-    "llama linear": ("llama", rope("linear", factor=4.0)),
-    "llama 3": (
-        "llama",
-        rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=256),
-    ),
-    "llama yarn": ("llama", rope("yarn", factor=8.0, original_max_position_embeddings=256)),
-    "qwen2": ("qwen2", {**MIXED, "use_sliding_window": True}),
-    "qwen3": ("qwen3", {"head_dim": 32}),
-    "mistral": ("mistral", {"sliding_window": 100}),
-    "gemma": ("gemma", {}),
-    "gemma2": ("gemma2", {**MIXED, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 9}),
-    "gemma3": ("gemma3_text", {**MIXED, "rope_parameters": PER_LAYER_ROPE, "query_pre_attn_scalar": 9}),
-    "phi": ("phi", {}),
-    "phi3": ("phi3", {"sliding_window": 150}),
-    "phi3 partial rotary": ("phi3", rope("default", partial_rotary_factor=0.5)),
-    "mixtral": ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}),
-    "qwen3 moe": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
-}
 OPENING, DOCUMENT = ids(1, 90), ids(2, 120)
 PROMPT = [*HEADER, *OPENING, *ids(3, 21), *DOCUMENT, *ids(4, 40)]
 
@@ -103,7 +74,9 @@ def test_the_kernel_serves_a_blended_request_as_the_torch_path_does(name, vocabu
     pytest.importorskip("triton")
     model = tiny_model(MODELS[name][0], **MODELS[name][1])
     kernel, plain = (
-        engine_of(model, vocabulary, attention=attention).generate(PROMPT, tenant="a", reuse="blend", max_tokens=3)
+        engine_of(model, vocabulary, attention=attention, reproducible=False).generate(
+            PROMPT, tenant="a", reuse="blend", max_tokens=3
+        )
         for attention in ("triton", "torch")
     )
     assert (kernel.tokens, kernel.usage) == (plain.tokens, plain.usage)

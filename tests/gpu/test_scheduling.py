@@ -45,11 +45,11 @@ def test_one_pass_packs_decoding_probing_building_and_prefill(model, vocabulary,
     engine.step()
     passes = watch_passes(engine, monkeypatch)
     requests += [engine.submit(prompt, tenant="b", reuse="blend", max_tokens=3) for prompt in prompts[1:]]
-    tables = [table.filled.data_ptr() for table in (engine._scheduler._batch.tokens, engine._scheduler._batch.slots)]
+    tables = [table.filled.data_ptr() for table in (engine._scheduler._batch.tokens, engine._scheduler._batch.cells)]
     run_all(engine)
     assert passes[0] == [(1, False), (32, True), (100, False), (67, False)]
     assert max(sum(count for count, _ in sequences) for sequences in passes) == 200
-    assert tables == [t.filled.data_ptr() for t in (engine._scheduler._batch.tokens, engine._scheduler._batch.slots)]
+    assert tables == [t.filled.data_ptr() for t in (engine._scheduler._batch.tokens, engine._scheduler._batch.cells)]
     for number in (0, 2, 3):
         check_reply(model, prompts[number], requests[number].result())
     alone = new_engine().generate(prompts[1], tenant="b", reuse="blend", max_tokens=3)
@@ -102,11 +102,29 @@ def test_a_failed_pass_fails_its_requests_alone_and_keeps_nothing(model, vocabul
     failing_layer(engine)
     failed, behind = (engine.submit(prompt, tenant=tenant, max_tokens=3) for tenant in "ab")
     run_all(engine)
-    with pytest.raises(EngineError, match="out of memory"):
+    with pytest.raises(EngineError, match=r"failed: OutOfMemoryError$"):
         failed.result()
     assert failed.tokens == []
     check_reply(model, prompt, behind.result())
     check_reply(model, prompt, engine.generate(prompt, tenant="a", max_tokens=3))
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, IndexError, ValueError])
+def test_a_request_that_breaks_a_shared_pass_is_the_only_one_to_fail(model, vocabulary, engine, error):
+    def fail_on_poison(module, arguments):
+        if (engine._scheduler._batch.tokens.filled == 9).any():
+            raise error("secret")
+
+    vocabulary.publish(text(DOCUMENT))
+    engine.warm(vocabulary.chunks()[0].id)
+    sent = [(ids(4, 30), "exact"), ([*ids(5, 30), 9], "exact"), ([7, *DOCUMENT, *QUESTION], "blend")]
+    alone = [engine.generate(prompt, tenant=f"a{len(prompt)}", reuse=reuse, max_tokens=2) for prompt, reuse in sent]
+    engine._shop.runner._model.model.layers[1].register_forward_pre_hook(fail_on_poison)
+    first, broken, last = (engine.submit(prompt, tenant="b", reuse=reuse, max_tokens=2) for prompt, reuse in sent)
+    run_all(engine)
+    assert [first.result(), last.result()] == [alone[0], alone[2]]
+    with pytest.raises(EngineError, match=f"^the request failed: {error.__name__}$"):
+        broken.result()
 
 
 def test_an_interrupt_frees_the_request(model, engine):

@@ -87,6 +87,8 @@ def test_a_request_that_holds_the_end_of_a_path_does_not_strand_its_start():
         (lambda store, by: np.add.at(store.pool.keeps, 0, by), "kept"),
         (lambda store, by: np.add.at(store.pool.holds, 0, by), "held"),
         (lambda store, by: np.add.at(store.pool.holds, 7, by), "free list"),
+        (lambda store, by: np.add.at(store.pool.users, 0, by), "cells"),
+        (lambda store, by: np.add.at(store.pool.users, 7, by), "free list"),
         (lambda store, by: setattr(tree := store.published("public"), "size", tree.size + by), "sizes"),
         (lambda store, by: setattr(lease := next(iter(store.leases)), "promised", lease.promised + 9 * by), "promised"),
     ],

@@ -87,7 +87,7 @@ def test_closing_fails_what_is_under_way_and_leaves_no_thread(engine):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 def test_a_fault_in_the_background_thread_ends_its_streams_and_the_engine_goes_on(model, engine, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(engine._shop.runner, "run", lambda _: {}["a fault"])
+        patch.setattr(engine._scheduler, "step", lambda: {}["a fault"])
         with pytest.raises(EngineError, match="thread failed"):
             list(engine.submit(PROMPT, tenant="a"))
     request = engine.submit(PROMPT, tenant="a", max_tokens=2)

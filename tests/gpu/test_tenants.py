@@ -103,6 +103,7 @@ def test_without_keep_nothing_of_a_request_stays_but_its_published_chunks(vocabu
     for _ in range(2):
         assert ask(engine, text([*HEADER, *ids(2, 100), *SECRET]), keep=False).usage.cached_tokens == 102
         assert shared_parts(planner.plan(text(SECRET), tenant="a", keep=False)) == []
+    assert ask(engine, SECRET, keep=False).miss_reason == "not_kept"
     assert engine.stats().cached_tokens == engine.stats().built_tokens == 102
     assert engine._encoder._memos._tenants == planner._encoder._memos._tenants == {}
 

@@ -132,7 +132,7 @@ class Tool(Part):
 
 
 class NamedChoice(Part):
-    type: Literal["function"]
+    type: Literal["function"] = "function"
     function: Named
 
 

@@ -124,8 +124,16 @@ def _publish(state: State, caller: Caller, new: NewChunk) -> dict[str, Any]:
         )
 
     chunk = ChunkAccess(state.vocabulary, caller).publish(scope, write)
-    warning = f"probably too short to match: a match needs {MIN_RUN} tokens" if is_too_short(chunk.text) else None
-    return {**described(chunk, pinned_chunks(state)), "warning": warning}
+    return {**described(chunk, pinned_chunks(state)), "warning": _warning(state, chunk)}
+
+
+def _warning(state: State, chunk: Chunk) -> str | None:
+    kind, _, name = chunk.scope.partition(":")
+    if kind == "tenant" and not state.authenticator.could_call(name):
+        return "nobody can use it yet: there is no tenant of that name"
+    if kind == "group" and name not in state.vocabulary.groups():
+        return "nobody can use it yet: the group has no members"
+    return f"probably too short to match: a match needs {MIN_RUN} tokens" if is_too_short(chunk.text) else None
 
 
 def _opening(state: State, messages: Any, tools: Any) -> tuple[str, str | None]:

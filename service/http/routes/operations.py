@@ -91,6 +91,7 @@ def _admin_metrics(state: State) -> Iterator[Metric]:
         own.add_metric([tenant], count)
     yield from (slots, own)
     yield GaugeMetricFamily("dedup_kv_bytes", "The part of the pool that holds something.", pool.kv_bytes)
+    yield GaugeMetricFamily("dedup_merged_tokens", "The slots that merging saves.", pool.merged_tokens)
     yield CounterMetricFamily("dedup_built_tokens", "Computed to build published chunks.", pool.built_tokens)
 
 

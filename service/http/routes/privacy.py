@@ -5,7 +5,7 @@ import asyncio
 from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field
 
-from dedup.identity import require_name
+from dedup.identity import require_name, tenant_scope
 from service import audit_log
 from service.http.body import json_response, validated
 from service.http.caller import Caller
@@ -38,6 +38,8 @@ async def erase(request: web.Request) -> web.Response:
     named = validated(Erasure, dict(request.query)).tenant
     tenant = caller.tenant if named is None else named
     require_name("tenant", tenant)
+    if caller.is_admin and not await asyncio.to_thread(_may_have_data, state, tenant):  # A typo must not look done.
+        raise ApiError(404, "there is no tenant of that name", param="tenant", code="tenant_not_found")
     removed = await asyncio.shield(_erase(state, caller, tenant))  # A client that leaves must not leave it half done.
     return json_response({"tenant": tenant, "erased": True, "chunks_removed": removed})
 
@@ -48,6 +50,10 @@ async def read_audit(request: web.Request) -> web.Response:
     caller.require_admin("read the audit log")
     page = validated(AuditPage, dict(request.query))
     return json_response({"data": await asyncio.to_thread(audit_log.entries, state.vocabulary, page.after, page.limit)})
+
+
+def _may_have_data(state: State, tenant: str) -> bool:
+    return state.authenticator.could_call(tenant) or bool(state.vocabulary.chunks(scope=tenant_scope(tenant)))
 
 
 async def _erase(state: State, caller: Caller, tenant: str) -> int:

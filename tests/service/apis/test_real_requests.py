@@ -43,6 +43,8 @@ async def test_real_bodies_are_served_or_refused_by_name(start):
         if named := NOT_TEXT.match(message):
             assert named.lastgroup == "missing" or named[named.lastgroup] in str(body)
             outcomes[route, named[named.lastgroup]] += 1
+        elif "past the limit of 32,768 tokens" in message and len(str(body)) > 32_768:
+            outcomes[route, "too long"] += 1
         else:
             unexplained.append(message)
     print(*sorted(outcomes.items()), sep="\n")

@@ -37,6 +37,22 @@ async def test_a_tenants_chunk_is_its_own_until_it_removes_it(users):
     assert await acme.matched(SHARED) == []
 
 
+async def test_a_scope_that_nobody_is_in_gets_a_warning(users):
+    *_, admin = await users()
+    warnings = [(await admin.publish(text(SHARED), scope=s))["warning"] for s in ("tenant:acmee", "group:x", "public")]
+    assert ["no tenant of that name" in warnings[0], "no members" in warnings[1], warnings[2]] == [True, True, None]
+
+
+async def test_the_admins_top_chunks_count_replies_and_plans(users, make_engine):
+    acme, globex, admin = await users(make_engine())
+    await admin.publish(text(SHARED), scope="public", opening=True, name="used")
+    await admin.publish(text(ids(2, 100)), scope="public", name="idle")
+    await acme.cached([*SHARED, 7])
+    await globex.plan(SHARED[:70])
+    top = (await admin.call("GET", "/admin/stats"))["top_chunks"]
+    assert [(chunk["name"], chunk["matched_tokens"]) for chunk in top] == [("used", 170), ("idle", 0)]
+
+
 async def test_only_the_admin_changes_shared_scopes(users, db):
     acme, globex, admin = await users()
     for scope in ("public", "group:legal", "tenant:globex"):

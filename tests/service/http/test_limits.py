@@ -45,8 +45,9 @@ async def test_a_large_body_is_refused_however_it_comes(serve):
         (b'{"x": ' + b"[" * 63 + b"]" * 63 + b"}", "either prompt"),
         (b'{"x": ' + b"[" * 64 + b"]" * 64 + b"}", "limit of 64 levels"),
         (b'{"x": ' + b"[" * 10**5 + b"]" * 10**5 + b"}", "limit of 64 levels"),
+        (b"[" * 999, "limit of 64 levels"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 async def test_a_malformed_or_deep_body_is_named(serve, body, cause):
     assert cause in (await (await (await serve()).post("/v1/plan", data=body)).json())["error"]["message"]

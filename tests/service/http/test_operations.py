@@ -3,7 +3,7 @@ from jsonschema import validate as check_schema
 from openapi_spec_validator import validate
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.service.http.support import User
+from tests.service.http.support import User, until
 from tests.support import ids, text
 
 PROMPT = ids(1, 100)
@@ -60,3 +60,13 @@ async def test_responses_fit_their_schemas(serve, make_engine):
     ):
         schema = paths[path][method]["responses"]["200"]["content"]["application/json"]["schema"]
         check_schema(await user.call(method, path.format(id=chunk), **body), schema)
+
+
+async def test_merging_runs_in_the_background_when_asked_and_shows_to_the_admin_alone(serve, make_engine, add_tenant):
+    engine = make_engine()
+    client = await serve(engine, merge_seconds=0.01)
+    acme, globex, admin = (User(client, add_tenant(name)) for name in ("acme", "globex", "admin"))
+    assert [await user.cached(ids(1, 300)) for user in (acme, globex)] == [0, 0]
+    await until(lambda: engine.stats().merged_tokens)
+    texts = [await (await client.get("/metrics", headers=user.headers)).text() for user in (admin, acme)]
+    assert ("dedup_merged_tokens 256.0" in texts[0], "merged" in texts[1]) == (True, False)

@@ -44,6 +44,7 @@ async def test_one_call_erases_kv_history_memo_and_chunks_of_that_tenant_alone(s
     assert (await acme.matched(PROMPT), await acme.matched(OWN), await acme.cached(PROMPT)) == ([], [], 0)
     assert await globex.matched(PROMPT)
 
+    assert (await admin.call("DELETE", "/v1/data?tenant=globx", 404))["code"] == "tenant_not_found"
     await admin.call("DELETE", "/v1/data?tenant=globex")
     assert await globex.cached(PROMPT) == 0
     log = (await admin.call("GET", "/v1/audit?after=3"))["data"]

@@ -29,6 +29,12 @@ def test_a_tenant_inherits_the_defaults_that_it_does_not_set(load):
     assert settings.policy("other") == Policy(max_queued=3, retention_seconds=9)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_file_as_windows_saves_it_reads_the_same(tmp_path, encoding):
+    (tmp_path / "s.toml").write_text('[tenants."café"]\nmax_queued = 3\n', encoding, newline="\r\n")
+    assert load_settings({}, {}, str(tmp_path / "s.toml")).tenants == {"café": Policy(max_queued=3)}
+
+
 def test_blend_is_the_default_only_when_it_is_all_that_is_allowed():
     allowed = (("blend", "off", "exact"), ("blend", "off"), ("blend",))
     assert [Policy(reuse=modes).default_reuse for modes in allowed] == ["exact", "off", "blend"]
@@ -42,6 +48,7 @@ def test_blend_is_the_default_only_when_it_is_all_that_is_allowed():
         ("retention_seconds = 0", r"belongs under \[defaults\]"),
         ("[defaults]\nretention_seconds = -1", "defaults.retention_seconds .* greater than or equal to 0"),
         ('[defaults]\nreuse = ["fast"]', "defaults.reuse.0 .* 'off', 'exact' or 'blend'"),
+        ('[defaults]\nreuse = "exact"', "defaults.reuse .* must be a list"),
         ("[defaults]\nreuse = []", "defaults.reuse .* at least 1"),
         ("[defaults]\nquota_tokens = 9\nreserved_tokens = 10", "reserved_tokens is more than quota_tokens"),
         ("[tenants]\nacme = 3", "tenants.acme"),
@@ -56,7 +63,7 @@ def test_a_wrong_setting_is_named(load, toml, message):
 
 
 def test_the_environment_is_checked_too(load):
-    with pytest.raises(DedupError, match="port in the environment is wrong"):
+    with pytest.raises(DedupError, match="DEDUP_PORT in the environment is wrong"):
         load(environment={"DEDUP_PORT": "eighty"})
     with pytest.warns(UserWarning, match=r"DEDUP_PROT .* did you mean DEDUP_PORT\?"):
         load(environment={"DEDUP_PROT": "80"})

@@ -39,9 +39,9 @@ def _turned_queries(Q, COS, SIN, index, real, shift, DIM: tl.constexpr, WIDTH: t
 
 
 @triton.jit
-def _gather(POOL, slot, live, kv_head, KV_HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr):
+def _gather(POOL, cell, live, kv_head, KV_HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr):
     d = tl.arange(0, WIDTH)
-    at = POOL + (slot.to(tl.int64) * KV_HEADS + kv_head)[:, None] * DIM + d[None, :]
+    at = POOL + (cell.to(tl.int64) * KV_HEADS + kv_head)[:, None] * DIM + d[None, :]
     if DIM == WIDTH:
         return tl.load(at, mask=live[:, None], other=0.0)
     else:  # noqa: RET505 - Triton compiles only the branch that a constant selects.
@@ -64,7 +64,7 @@ def _scores(query, k, key, live, position, scale, WINDOW: tl.constexpr, SOFT_CAP
 # fmt: off
 @triton.jit(do_not_specialize=["splits"])
 def partial_sums(
-    Q, K, V, COS, SIN, POSITIONS, TILES, SPANS, SLOTS, PARTS, PART_LSE, scale, splits,
+    Q, K, V, COS, SIN, POSITIONS, TILES, SPANS, CELLS, PARTS, PART_LSE, scale, splits,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, HALF: tl.constexpr,
     WINDOW: tl.constexpr, SOFT_CAP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, SPLIT: tl.constexpr,
 ):
@@ -78,7 +78,7 @@ def partial_sums(
         low = split_start
         if WINDOW > 0:
             low = tl.maximum(low, tl.load(POSITIONS + tl.load(tile)).to(tl.int32) - WINDOW + 1)
-        table = SLOTS + tl.load(tile + 2)
+        table = CELLS + tl.load(tile + 2)
         top = tl.full([ROWS], NOTHING, tl.float32)
         total = tl.zeros([ROWS], tl.float32)
         summed = tl.zeros([ROWS, WIDTH], tl.float32)
@@ -90,12 +90,12 @@ def partial_sums(
                 for first in range(start // KEYS * KEYS, stop, KEYS):
                     key = first + tl.arange(0, KEYS)
                     live = (key >= start) & (key < stop)
-                    slot = tl.load(table + key, mask=live, other=0)
-                    k = _gather(K, slot, live, kv_head, KV_HEADS, DIM, WIDTH)
+                    cell = tl.load(table + key, mask=live, other=0)
+                    k = _gather(K, cell, live, kv_head, KV_HEADS, DIM, WIDTH)
                     score = _scores(query, k, key, live, position, scale, WINDOW, SOFT_CAP)
                     new_top = tl.maximum(top, tl.max(score, 1))
                     weight, fade = tl.exp2(score - new_top[:, None]), tl.exp2(top - new_top)
-                    v = _gather(V, slot, live, kv_head, KV_HEADS, DIM, WIDTH)
+                    v = _gather(V, cell, live, kv_head, KV_HEADS, DIM, WIDTH)
                     summed = tl.dot(weight.to(v.dtype), v, summed * fade[:, None], input_precision="ieee")
                     total, top = total * fade + tl.sum(weight, 1), new_top
         total = tl.where(total == 0, 1.0, total)  # A window or a probe's holes can hide a whole split.
@@ -132,7 +132,7 @@ def combine(
 # fmt: off
 @triton.jit(do_not_specialize=["first_tile", "end_tile", "length"])
 def attention_mass(
-    Q, K, COS, SIN, POSITIONS, TILES, SPANS, SLOTS, LSE, MASS, scale, first_tile, end_tile, length,
+    Q, K, COS, SIN, POSITIONS, TILES, SPANS, CELLS, LSE, MASS, scale, first_tile, end_tile, length,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, HALF: tl.constexpr,
     WINDOW: tl.constexpr, SOFT_CAP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):
@@ -150,8 +150,8 @@ def attention_mass(
             if (start < first + KEYS) & (stop > first):
                 query = _turned_queries(Q, COS, SIN, index, real, tl.load(SPANS + span * 3 + 2), DIM, WIDTH, HALF)
                 live = (key >= start) & (key < stop)
-                slot = tl.load(SLOTS + tl.load(tile + 2) + key, mask=live, other=0)
-                k = _gather(K, slot, live, kv_head, KV_HEADS, DIM, WIDTH)
+                cell = tl.load(CELLS + tl.load(tile + 2) + key, mask=live, other=0)
+                k = _gather(K, cell, live, kv_head, KV_HEADS, DIM, WIDTH)
                 score = _scores(query, k, key, live, position, scale, WINDOW, SOFT_CAP)
                 mass += tl.sum(tl.where(real[:, None], tl.exp2(score - lse[:, None]), 0.0), 0)
     tl.store(MASS + kv_head * length + key, mass, mask=key < length)

@@ -1,0 +1,71 @@
+"""Keeps one copy of a prefix that several tenants have each computed. Only the bytes are shared, never a hit."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+
+from dedup.tokens import Tokens
+from gpu.model.runner import ModelRunner
+from gpu.store.block_store import BlockStore
+from gpu.store.pool import SlotPool, Slots, no_slots
+from gpu.store.tree import Block, Tree
+
+PAGE = 256  # Tokens merge by whole pages, so that freed memory can't confirm a guess one token at a time.
+
+
+@dataclass(frozen=True)
+class Page:
+    """A page's private slots, held weakly."""
+
+    slots: Slots
+    generations: npt.NDArray[np.int64]
+
+    def is_alive(self, pool: SlotPool) -> bool:
+        return np.array_equal(pool.generation[self.slots], self.generations)
+
+
+class Merger:
+    """Call each method under the engine's lock. Passes may run between the calls."""
+
+    def __init__(self, store: BlockStore, runner: ModelRunner) -> None:
+        self._store, self._pool, self._runner = store, store.pool, runner
+
+    def duplicates(self) -> list[tuple[Page, Page]]:
+        """Pairs of pages that end equal prefixes: one to give up its cells, and one to keep them."""
+        pool, pairs = self._pool, []
+        prefixes: dict[tuple[int, bytes], int] = {}
+        groups: dict[tuple[int, bytes], list[Page]] = defaultdict(list)
+        for tree in self._store.exact_trees():
+            for prefix, slots in _pages(tree, prefixes):
+                private = ~pool.shared[slots]  # A published block never takes its bytes from a tenant's request.
+                if private.any():
+                    groups[prefix, private.tobytes()].append(Page(slots[private], pool.generation[slots[private]]))
+        for pages in groups.values():
+            kept = max(pages, key=lambda page: pool.users[pool.cell[page.slots[-1]]])
+            pairs += [(page, kept) for page in pages if (pool.cell[page.slots] != pool.cell[kept.slots]).any()]
+        return pairs
+
+    def merge(self, page: Page, kept: Page) -> int:
+        """The cells that it frees."""
+        pool, before = self._pool, self._pool.free
+        if page.is_alive(pool) and kept.is_alive(pool):
+            cells = pool.cell[kept.slots]
+            if self._runner.same_bytes(pool.cell[page.slots], cells):
+                pool.merge(page.slots, cells)
+        return pool.free - before
+
+
+def _pages(tree: Tree, prefixes: dict[tuple[int, bytes], int]) -> Iterator[tuple[int, Slots]]:
+    """Each whole page, with a number for the prefix that it ends. `prefixes` numbers them by their tokens."""
+    ends: dict[Block | None, tuple[int, Tokens, Slots]] = {}  # The last prefix in each block, and what is left over.
+    for block in tree.blocks():
+        prefix, tokens, slots = ends.get(block.parent) or (-1, block.tokens[:0], no_slots())
+        tokens, slots = np.concatenate([tokens, block.tokens]), np.concatenate([slots, block.slots])
+        while len(tokens) >= PAGE:
+            prefix = prefixes.setdefault((prefix, tokens[:PAGE].tobytes()), len(prefixes))
+            yield prefix, slots[:PAGE]
+            tokens, slots = tokens[PAGE:], slots[PAGE:]
+        ends[block] = prefix, tokens, slots
