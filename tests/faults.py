@@ -1,0 +1,214 @@
+"""Plants one fault at a time in a copy of the source, and shows that the tests catch each."""
+
+import argparse
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+ISOLATION, MACHINE = "tests/gpu/test_isolation.py", "tests/gpu/test_state_machine.py"
+WORLDS = "tests/service/test_non_interference.py"
+BITS = "tests/gpu/test_reproducibility.py::test_at_other_thread_counts"
+RUNS = (
+    "tests/gpu/test_reproducibility.py::test_a_thousand_runs_of_one_sampled_request_under_random_load_give_one_result"
+)
+
+
+@dataclass(frozen=True)
+class Fault:
+    name: str
+    file: str
+    right: str
+    wrong: str
+    tests: str
+
+
+FAULTS = [
+    Fault(
+        "the tenant dropped from the KV look-up",
+        "gpu/store/block_store.py",
+        "self._tenants.setdefault(tenant, ",
+        "self._tenants.setdefault('', ",
+        WORLDS,
+    ),
+    Fault(
+        "the tenant dropped from the planner's history",
+        "dedup/per_tenant.py",
+        "self._tenants.setdefault(tenant, ",
+        "self._tenants.setdefault('', ",
+        WORLDS,
+    ),
+    Fault(
+        "the scope dropped from the vocabulary look-up",
+        "dedup/catalog.py",
+        "self.for_scopes(scopes_of(tenant, listing.groups), ",
+        "self.for_scopes(listing.chunks, ",
+        WORLDS,
+    ),
+    Fault(
+        "the tenant dropped from the reply cache",
+        "service/apis/generation.py",
+        "self._replies.get(tenant, job.key)",
+        "next(filter(None, (self._replies.get(name, job.key) for name in self._replies._shelves)), None)",
+        "tests/service/apis/test_reply_cache.py",
+    ),
+    Fault(
+        "the salt dropped from the KV look-up",
+        "gpu/jobs.py",
+        "shop.store.private(order.tenant, order.salt)",
+        "shop.store.private(order.tenant)",
+        "tests/gpu/test_tenants.py",
+    ),
+    Fault(
+        "usage that shows whether a chunk was resident",
+        "gpu/jobs.py",
+        "len(positions) + probed)",
+        "len(positions) + probed + sum(build.computed for build in builds.values()))",
+        "tests/gpu/test_blend.py",
+    ),
+    Fault(
+        "eviction that ignores reserves",
+        "gpu/store/eviction.py",
+        "tree.share.size - tree.share.reserved if",
+        "tree.share.size if",
+        WORLDS,
+    ),
+    Fault(
+        "a slot off by one",
+        "gpu/jobs.py",
+        "builds[chunk].slots[source : source + stop - start]",
+        "np.roll(builds[chunk].slots, 1)[source : source + stop - start]",
+        "tests/gpu/test_blend.py",
+    ),
+    Fault(
+        "the wrong depth of the tree returned",
+        "gpu/store/tree.py",
+        "(block.slots[:length] for block, length in self._walk(tokens))])",
+        "(block.slots for block, length in self._walk(tokens))])[: len(tokens)]",
+        MACHINE,
+    ),
+    Fault(
+        "a block kept before it is written",
+        "gpu/building.py",
+        "self._under_way.append(build)",
+        "self._under_way.append(build); self._store.pool.written[table] = True; "
+        "self._store.published(build.scope).insert(build.tokens, table)",
+        "tests/gpu/test_scheduling.py",
+    ),
+    Fault(
+        "a shared chunk taken from a live request",
+        "gpu/jobs.py",
+        "        cached = count - len(positions)\n",
+        "        cached, cell, values = count - len(positions), shop.store.pool.cell, shop.runner.values\n"
+        "        for start, stop, chunk, source in layout.borrowed:\n"
+        "            values[:, cell[builds[chunk].slots[source:]]] = values[:, cell[self._table[start:stop]]]\n",
+        ISOLATION,
+    ),
+    Fault(
+        "blended KV on an exact path",
+        "gpu/jobs.py",
+        "own.blended.insert(",
+        "own.exact.insert(",
+        MACHINE,
+    ),
+    Fault(
+        "a cord's tokens taken on trust",
+        "gpu/intake.py",
+        "if prompt.bytes_at(segment.start, segment.stop) != chunk.bytes_at(segment.offset, end):",
+        "if False:",
+        ISOLATION,
+    ),
+    Fault(
+        "an erased tenant's running request kept",
+        "gpu/store/block_store.py",
+        "lease.may_keep &= lease.tenant != tenant",
+        "pass",
+        MACHINE,
+    ),
+    Fault(
+        "slots not returned after a failure",
+        "gpu/scheduler.py",
+        "running.lease.release()",
+        "isinstance(outcome, Exception) or running.lease.release()",
+        MACHINE,
+    ),
+    Fault(
+        "one request's failure shared by its pass",
+        "gpu/scheduler.py",
+        "self._run_apart(packed)\n",
+        "[self._fail(running, error) for running, _, _ in packed]\n",
+        MACHINE,
+    ),
+    Fault(
+        "a merge that compares no bytes",
+        "gpu/merging.py",
+        "if self._runner.same_bytes(pool.cell[page.slots], cells):",
+        "if True:",
+        "tests/gpu/test_merging.py",
+    ),
+    Fault(
+        "one random stream for all requests",
+        "gpu/sampling.py",
+        "np.random.default_rng(seed)",
+        "np.random.seed(seed) or np.random",
+        RUNS,
+    ),
+    Fault(
+        "products of whatever size the batch has",
+        "gpu/model/products.py",
+        "size = trials.size_for(len(rows))",
+        "size = len(rows)",
+        BITS,
+    ),
+    Fault(
+        "torch's fused activation",
+        "gpu/model/activations.py",
+        "return _gated(x, -x)",
+        "return torch.nn.functional.silu(x)",
+        BITS,
+    ),
+]
+
+
+def run_tests(copy, *tests):
+    """pytest's exit status, and the first test that failed."""
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "--tb=no", "--hypothesis-profile=unshrunk", *tests]
+    result = subprocess.run(command, cwd=copy, capture_output=True, text=True)
+    failed = re.search(r"^(?:FAILED|ERROR) (\S+)", result.stdout, re.MULTILINE)
+    return result.returncode, failed and failed[1]
+
+
+def catcher_of(fault, copy):
+    path = copy / fault.file
+    source = path.read_text()
+    path.write_text(source.replace(fault.right, fault.wrong))
+    status, failed = run_tests(copy, fault.tests)
+    path.write_text(source)
+    return failed if status == 1 else None  # Any other status means that the tests did not run.
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="?", default="", help="only the faults whose name holds them")
+    faults = [fault for fault in FAULTS if parser.parse_args().words in fault.name]
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, "source")
+        shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "__pycache__", "build"))
+        status, failed = run_tests(copy, *sorted({fault.tests for fault in faults}))
+        if status:
+            sys.exit(f"the tests fail with no fault planted: {failed}")
+        missed = 0
+        for fault in faults:
+            catcher = catcher_of(fault, copy)
+            missed += not catcher
+            print(f"{fault.name}: {f'caught by {catcher}' if catcher else 'NOT CAUGHT'}", flush=True)
+    print(f"{len(faults) - missed} of {len(faults)} caught")
+    sys.exit(bool(missed))
+
+
+if __name__ == "__main__":
+    main()
