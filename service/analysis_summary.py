@@ -1,5 +1,6 @@
 """An analysis in a screen or so of the terminal."""
 
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from service import terminal
 _SHOWN = 5
 
 
-def print_summary(analysis: Analysis, written: Sequence[Path]) -> None:
+def print_summary(analysis: Analysis, written: Sequence[Path], db: str | None) -> None:
     out, report = terminal.console(), analysis.report
     reading = report["reading"]
     counts = words.counted(report["requests"], "request"), words.counted(report["tenants"], "tenant")
@@ -23,7 +24,7 @@ def print_summary(analysis: Analysis, written: Sequence[Path]) -> None:
     share = f" {repeats['same_tenant']:.1%} are verbatim repeats." if repeats else ""
     out.print(f"{counts[0]} from {counts[1]}, with {report['prompt_tokens']:,} prompt tokens.{share}")
     fields = [f"{what} from {', '.join(used[:3])}" for what, used in reading["fields"].items() if used]
-    ignored = [f"{reading['ignored_records']:,} records are no request"] if reading["ignored_records"] else []
+    ignored = [f"{words.counted(count, 'record')} with no request"] if (count := reading["ignored_records"]) else []
     out.print(terminal.visible("; ".join([f"Read as {', '.join(reading['formats'])}", *fields, *ignored]) + "."))
     terminal.report_bad_records(reading["bad_records"], reading["bad"])
     _print_savings(out, report)
@@ -35,8 +36,10 @@ def print_summary(analysis: Analysis, written: Sequence[Path]) -> None:
         out.print(terminal.visible(caveat), style="yellow")
     out.print(terminal.visible(report["verdict"]["text"]), style="bold")
     for path in written:
-        hint = f"   (preview with: dedup vocab import {path} --dry-run)" if path.name == CANDIDATES else ""
-        out.print(terminal.visible(f"Wrote {path}{hint}"), soft_wrap=True)
+        out.print(terminal.visible(f"Wrote {path}"), soft_wrap=True)
+        if path.name == CANDIDATES:
+            command = ["dedup", "vocab", "import", str(path), *(["--db", db] if db else []), "--dry-run"]
+            out.print(terminal.visible(f"Preview the import with: {shlex.join(command)}"), soft_wrap=True)
     if not written:
         out.print("--out DIR writes the full report and the candidates.")
 
@@ -47,7 +50,8 @@ def _print_savings(out: Console, report: dict[str, Any]) -> None:
         "tokens computed": words.POLICY_NAMES,
         ">later half": headline["computed_tokens"],
         ">factor": {policy: f"{factor:.2f}×" for policy, factor in headline["factor"].items()},
-        ">cost": headline["cost"] and {policy: words.money(cost) for policy, cost in headline["cost"].items()},
+        ">cost of later half": headline["cost"]
+        and {policy: words.money(cost) for policy, cost in headline["cost"].items()},
         ">whole log": report["computed_tokens_after_repair"],
         ">KV to keep all": memory and {policy: words.size(size) for policy, size in memory["kv_bytes"].items()},
     }
@@ -55,6 +59,9 @@ def _print_savings(out: Console, report: dict[str, Any]) -> None:
     out.print("", terminal.table(shown, ([cells[policy] for cells in shown.values()] for policy in words.POLICY_NAMES)))
     note = "The later half uses what an import would publish from the earlier half. The whole log uses every candidate."
     out.print(note, style="dim")
+    if headline["cost"]:
+        out.print(words.cost_note(report["price"], headline["scored_on_requests"]), style="dim")
+    out.print(words.ENGINES, style="dim")
     if len(report["by_model"]) > 1:
         keys = ("requests", "isolated_prefix", "exact", "blend")
         rows = [(row["model"] or "(none)", *(row[key] for key in keys)) for row in report["by_model"][:_SHOWN]]

@@ -128,6 +128,7 @@ def _run(runner: Runner, records: Iterator[Record], summary: ReadSummary, settin
         "tokenizer": settings.tokenizer,
         "min_tenants": min_tenants,
         "repair": settings.repair,
+        "price": settings.price,
         **figures.overview(space.log, names, summary),
         **figures.savings(space.log, ledger, names, settings.model, settings.price),
         "headline": _headline(runner, early, settings),

@@ -93,7 +93,7 @@ def savings(log: Log, ledger: Ledger, names: Names, model: ModelSize | None, pri
 
 
 def deployments(log: Log, ledger: Ledger, price: float | None) -> dict[str, Any]:
-    """Another engine gets `exact` only, since it can take nothing but a prefix."""
+    """An engine that can take nothing but a prefix could get `exact` only."""
     computed = {policy: ledger.computed(AFTER_REPAIR if policy == "blend" else policy) for policy in POLICIES}
     baseline = computed["isolated_prefix"]
     return {
@@ -102,7 +102,7 @@ def deployments(log: Log, ledger: Ledger, price: float | None) -> dict[str, Any]
         "scored_on_requests": len(log) - log.split,
         "computed_tokens": computed,
         "factor": {policy: round(baseline / count, 3) for policy, count in computed.items()},
-        "deployments": {"vllm": "exact", "embedded": min(("exact", "blend"), key=computed.__getitem__)},
+        "deployments": {"prefix_only": "exact", "embedded": min(("exact", "blend"), key=computed.__getitem__)},
         "cost": _cost(computed, price),
     }
 

@@ -54,10 +54,9 @@ def _losses(report: dict[str, Any]) -> list[str]:
 def _judge(report: dict[str, Any], min_tenants: int) -> tuple[str, str]:
     headline = report["headline"]
     now, approved = headline["factor"], (headline["with_withheld"] or headline)["factor"]
-    # With nothing mined to score, any gain comes from tenants' own history, and says nothing about sharing.
-    if (why := _why_unjudged(report, min_tenants)) and (
-        not headline["mined_candidates"] or _best(approved) < WORTHWHILE
-    ):
+    # With nothing mined, what only blend gains may come from tenants' own history, and says nothing about sharing.
+    gain_from_sharing = _best(approved) if headline["mined_candidates"] else now["exact"]
+    if (why := _why_unjudged(report, min_tenants)) and gain_from_sharing < WORTHWHILE:
         return "unjudged", f"Sharing between tenants can't be judged, since {why}. {_what_holds(report)}"
     if _best(now) >= WORTHWHILE:
         kind, gain = _gain(now)

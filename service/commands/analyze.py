@@ -107,7 +107,7 @@ def run(options: argparse.Namespace) -> None:
         print(json.dumps(analysis.report, indent=1))
         terminal.report_bad_records(analysis.report["reading"]["bad_records"], analysis.report["reading"]["bad"])
     else:
-        print_summary(analysis, written)
+        print_summary(analysis, written, options.db)
 
 
 def _bytes(text: str) -> int | None:

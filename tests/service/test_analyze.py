@@ -1,5 +1,6 @@
 import csv
 import json
+import shlex
 import stat
 from pathlib import Path
 
@@ -103,6 +104,22 @@ def test_a_nightly_job_adds_and_removes_only_what_it_is_asked_to(dedup, analyze)
     for _ in range(3):
         dedup("vocab", "undo")
     assert published() == before
+
+
+def test_the_printed_import_command_runs_as_it_stands_on_the_same_vocabulary(dedup, analyze):
+    write_log(POLICY)
+    line = analyze("log.jsonl", "--db", "it's mine.db", "--out", "my report").splitlines()[-1]
+    command = shlex.split(line.removeprefix("Preview the import with: dedup "))
+    assert command == ["vocab", "import", "my report/candidates.jsonl", "--db", "it's mine.db", "--dry-run"]
+    assert "1 published" in dedup(*command)
+
+
+def test_the_summary_says_what_its_figures_are_for(analyze):
+    write_log(POLICY, "a")
+    summary = analyze("log.jsonl", "--price", "0.3")
+    assert "Cost is for 1 request, in the currency of --price: 0.3 a million tokens computed." in summary
+    assert "Only the embedded engine shares today" in summary
+    assert "1 requests" not in summary
 
 
 def test_a_secret_in_a_system_prompt_is_withheld(analyze):

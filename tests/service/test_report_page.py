@@ -57,6 +57,16 @@ def test_the_page_shows_the_figures_charts_chunks_and_a_coloured_prompt(show):
     assert page.evaluate("document.documentElement.scrollWidth") <= 380
 
 
+def test_the_page_explains_its_costs_its_engines_and_a_factor_that_approval_lowers(show):
+    page, report = show("--sample", "--price", "2")
+    assert report["headline"]["with_withheld"]["factor"]["blend"] < report["headline"]["factor"]["blend"]
+    assert "each chunk is built once" in page.inner_text("#approval-costs")
+    assert "vLLM" not in page.inner_text("#headline")
+    assert "no connector to vLLM" in page.inner_text("#engines")
+    for part in ("Cost is for 30 requests", "Cost is for 60 requests", "withholds 1 of them until approved"):
+        assert part in page.inner_text("body")
+
+
 def test_logged_text_stays_text(show):
     prompt = f"{HOSTILE}\n{corpora.system_prompt('code-review')}"
     rows = [{"tenant": f"{HOSTILE}{n}", "model": HOSTILE, "prompt": f"{n}{HOSTILE}{n} {prompt}"} for n in range(4)]

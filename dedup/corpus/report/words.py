@@ -9,9 +9,13 @@ POLICY_NAMES = {
 DEPLOYMENTS = {
     "isolated_prefix": "the baseline",
     "pooled_prefix": "unsafe between tenants",
-    "exact": "vLLM or the embedded engine",
+    "exact": "the embedded engine",
     "blend": "the embedded engine",
 }
+ENGINES = (
+    "Only the embedded engine shares today: no connector to vLLM or another engine exists. "
+    "The figure for exact is what an engine limited to exact prefixes could get."
+)
 
 
 def size(count: float) -> str:
@@ -36,3 +40,9 @@ def money(amount: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def cost_note(price: float, requests: int) -> str:
+    return (
+        f"Cost is for {counted(requests, 'request')}, in the currency of --price: {price:g} a million tokens computed."
+    )
