@@ -82,7 +82,7 @@ def _judge(probes: Sequence[_Probe], loaded: Sequence[tuple[_Probe, Reply]], con
         if largest_change:
             summary += f", and {len(changed) - texts_changed} only in logprobs, by up to {largest_change:.2g}"
         if not figures["cold_equals_warm"]:
-            summary += ". Cached and uncached replies differ, so eviction may be the cause"
+            summary += ". Even alone, cached and uncached replies differ"
         return Finding(Status.FAIL, f"{summary}.", figures)
     if not all(probe.warm.text or probe.warm.logprobs for probe in probes):
         return Finding(Status.INCONCLUSIVE, "The replies were empty, so there was nothing to compare.", figures)

@@ -145,7 +145,7 @@ async def test_load(audit, faults, status, figures):
         (lambda repeats: f"take {repeats}", "inconclusive", "even without"),
         (lambda _: "", "inconclusive", "empty"),
         (lambda repeats: "warm" if repeats > 1 else "cold", "pass", "equalled"),
-        (lambda repeats: "warm" if repeats in (2, 3) else "cold", "fail", "eviction"),
+        (lambda repeats: "warm" if repeats in (2, 3) else "cold", "fail", "uncached"),
     ],
 )
 async def test_load_is_blamed_only_if_replies_repeat_without_it(audit, content, status, words):
