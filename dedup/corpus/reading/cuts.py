@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Any, Self
 
+from xxhash import xxh3_64_intdigest
+
 from dedup.corpus.reading.records import Prompt
 
 MARKED_CUT = "The prompt ends in a marker such as [TRUNCATED]: raise the logger's limit on the length of a string."
@@ -28,15 +30,21 @@ class Ceiling:
     characters: int = 0
     requests: int = 0
     unfinished: int = 0
+    ending: int | None = None  # A hash of how those texts end, or None if they differ.
 
     def merged(self, other: Self) -> Self:
         if self.characters != other.characters:
             return self if self.characters > other.characters else other
-        return type(self)(self.characters, self.requests + other.requests, self.unfinished + other.unfinished)
+        if not (self.requests and other.requests):
+            return self if self.requests else other
+        ending = self.ending if self.ending == other.ending else None
+        return type(self)(self.characters, self.requests + other.requests, self.unfinished + other.unfinished, ending)
 
     def losses(self) -> dict[str, int]:
         """A shared system prompt is often the longest text too, but seldom has a round length and no ending."""
-        is_round = any(_is_usual_limit(self.characters - len(ellipsis)) for ellipsis in ("", *_ELLIPSES))
+        limits = [limit for ellipsis in ("", *_ELLIPSES) if (limit := self.characters - len(ellipsis)) >= _LEAST_LIMIT]
+        # People trim a text to a decimal length too, so that takes different texts as evidence.
+        is_round = any(_is_binary(limit) or (limit % 500 == 0 and self.ending is None) for limit in limits)
         if not is_round or self.unfinished < _LEAST_REQUESTS:
             return {}
         sentence = (
@@ -61,14 +69,14 @@ def measure(prompt: Prompt) -> tuple[Ceiling, bool]:
     is_marked = any(_ENDS_IN_MARKER.search(text[-_MARKER_CHARACTERS:]) for text in texts)
     reaching = [text for text in texts if len(text) == longest]
     is_unfinished = any(text.endswith(_ELLIPSES) or not text.endswith(_ENDINGS) for text in reaching)
-    return Ceiling(longest, int(bool(reaching)), int(is_unfinished)), is_marked
+    ending = xxh3_64_intdigest(reaching[0][-_MARKER_CHARACTERS:].encode()) if reaching else None
+    return Ceiling(longest, int(bool(reaching)), int(is_unfinished), ending), is_marked
 
 
 def holds_marker(text: str) -> bool:
     return bool(_HOLDS_MARKER.search(text))
 
 
-def _is_usual_limit(count: int) -> bool:
-    """A power of two, one less as in a database's column, 500, or whole thousands."""
-    is_binary = count.bit_count() == 1 or (count + 1).bit_count() == 1
-    return count >= _LEAST_LIMIT and (is_binary or count == 500 or count % 1000 == 0)
+def _is_binary(count: int) -> bool:
+    """A power of two, or one less as in a database's column."""
+    return count.bit_count() == 1 or (count + 1).bit_count() == 1

@@ -35,6 +35,7 @@ WHOLE = {
     "a longer text": [LONG[:2048]] * 3 + [LONG[:2100]],
     "an odd length": [LONG[:2040]] * 3,
     "a finished sentence": [LONG[:2047] + "."] * 3,
+    "one system prompt of a decimal length": [[says("system", LONG[:3000]), says("user", n)] for n in "abcd"],
     "too few": [LONG[:2048]] * 2,
     "a marker within": ["Output that ends in [TRUNCATED] is partial."],
     "a tool's marker": [[says("user", "Hi"), says("tool", LONG + "[truncated]")]],
