@@ -32,8 +32,8 @@ def test_a_shared_block_knows_nothing_of_the_request_that_caused_it(vocabulary, 
         ask(engine, [*secret, *DOCUMENT, *QUESTION], "a")
         store = engine._shop.store
         cells = torch.from_numpy(store.pool.cell[store.published("public").slots()])
-        logits = engine.prefill(MOVED, tenant="b", reuse="blend").logits
-        outcomes.append((engine._shop.runner.keys[:, cells], engine._shop.runner.values[:, cells], logits))
+        stored = engine._shop.runner.keys[:, cells], engine._shop.runner.values[:, cells]
+        outcomes.append((*stored, engine.prefill(MOVED, tenant="b", reuse="blend").logits))
     assert outcomes[0][0].shape[1] == 152
     assert all(torch.equal(one, other) for one, other in zip(*outcomes, strict=True))
 
