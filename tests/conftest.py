@@ -5,7 +5,7 @@ os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # Before torch loads: its thre
 import pytest
 import torch
 from huggingface_hub import snapshot_download
-from hypothesis import HealthCheck, Phase, settings
+from hypothesis import HealthCheck, settings
 
 from tests.support import SMOL
 
@@ -17,7 +17,6 @@ if not torch.cuda.is_available():
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
-settings.register_profile("unshrunk", settings.get_profile("quick"), phases=[Phase.generate])
 settings.load_profile("quick")
 
 

@@ -176,7 +176,7 @@ FAULTS = [
 
 def run_tests(copy, *tests):
     """pytest's exit status, and the first test that failed."""
-    command = [sys.executable, "-m", "pytest", "-q", "-x", "--tb=no", "--hypothesis-profile=unshrunk", *tests]
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "--tb=no", *tests]
     result = subprocess.run(command, cwd=copy, capture_output=True, text=True)
     failed = re.search(r"^(?:FAILED|ERROR) (\S+)", result.stdout, re.MULTILINE)
     return result.returncode, failed and failed[1]
@@ -193,8 +193,8 @@ def catcher_of(fault, copy):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("words", nargs="?", default="", help="only the faults whose name holds them")
-    faults = [fault for fault in FAULTS if parser.parse_args().words in fault.name]
+    parser.add_argument("pattern", nargs="?", default="", help="only the faults whose names match it")
+    faults = [fault for fault in FAULTS if re.search(parser.parse_args().pattern, fault.name)]
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, "source")
         shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "__pycache__", "build"))

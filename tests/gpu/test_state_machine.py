@@ -1,155 +1,158 @@
-"""A stateful model test of the store and the scheduler, in a tiny pool whose free cells hold NaN."""
+"""A stateful model test of the store and the scheduler, in a tiny pool whose free cells hold NaN.
 
+It is a seeded walk with fixed odds, and counts what it reached. Hypothesis's machines seldom reached a blended hit.
+"""
+
+import random
+from collections import Counter
 from functools import cache
-from unittest.mock import patch
 
+import pytest
 import torch
-from hypothesis import settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from dedup import DedupError, PromptError, Vocabulary
+from dedup import DedupError, PromptError
 from gpu import EngineError, merging
-from tests.gpu.support import check_idle, check_reply, engine_of, poison_free_slots, tiny_model
+from tests.gpu.support import check_reply, engine_of, poison_free_slots, tiny_model
 from tests.support import HEADER, ids, text
 
-POOL = 300
+POOL, TENANTS = 400, "abc"
 POISON = 9  # A pass that holds this token fails after its first layer.
+OPTIONS = {"max_tokens": 3, "logit_bias": {POISON: -100}}
 PARTS = [ids(1, 70), ids(1, 30) + ids(2, 45), ids(3, 100), ids(4, 12), ids(5, 40)]  # The first two split a block.
-SCOPES = ["public", "group:g", "tenant:a"]
-TENANTS = st.sampled_from("abc")
-PUBLISHABLE = st.integers(0, 2)
-PROMPTS = st.builds(
-    lambda header, parts, end: HEADER * header + [token for part in parts for token in part] + end,
-    st.integers(0, 1),
-    st.lists(st.sampled_from(PARTS), min_size=1, max_size=4),
-    st.sampled_from([[], [], [], [7], [7, 8], [POISON]]),
-)
-
-
-@cache
-def shared_model():
-    return tiny_model()
+ODDS = {
+    "admit": 20,
+    "ask_again": 20,
+    "step": 40,
+    "abort": 3,
+    "publish": 5,
+    "remove": 2,
+    "pin": 1,
+    "unpin": 2,
+    "join_or_leave": 2,
+    "limit": 2,
+    "erase": 2,
+    "merge": 6,
+}
 
 
 @cache
 def reference(prompt):
     """Alone, in an empty pool and with no reuse. Itself checked against stock `transformers`."""
-    engine = engine_of(shared_model(), kv_tokens=2 * POOL)
-    reply = engine.generate(prompt, tenant="x", reuse="off", max_tokens=3, logit_bias={POISON: -100})
-    if POISON not in engine.generate(prompt, tenant="x", max_tokens=3).tokens:
-        check_reply(shared_model(), prompt, reply)
-    return reply
+    engine, model = reference_engine()
+    reply = engine.generate(prompt, tenant="x", reuse="off", **OPTIONS)
+    check_reply(model, prompt, engine.generate(prompt, tenant="x", reuse="off", max_tokens=1))
+    return reply.tokens, reply.logprobs
 
 
-class EngineMachine(RuleBasedStateMachine):
-    def __init__(self):
-        super().__init__()
-        self.vocabulary, self.sent, self.cancelled, self.at_risk = Vocabulary(), [], set(), set()
-        self.engine = engine_of(shared_model(), self.vocabulary, kv_tokens=POOL, step_tokens=64)
-        self.engine._shop.runner._model.model.layers[1].register_forward_pre_hook(self.fail_on_poison)
-        self.seen = {tenant: [] for tenant in "abc"}  # Since each was last erased.
-        self.ever_published = False
+@cache
+def reference_engine():
+    return engine_of(model := tiny_model(), kv_tokens=POOL), model
+
+
+class Machine:
+    def __init__(self, engine, vocabulary, seed):
+        self.engine, self.vocabulary, self.random = engine, vocabulary, random.Random(seed)
+        self.open, self.asked, self.cancelled, self.at_risk, self.reached = [], [], set(), set(), Counter()
+        self.has_asked = set()  # The tenants that have, since they were last erased.
+        engine._shop.runner._model.model.layers[1].register_forward_pre_hook(self.fail_on_poison)
 
     def fail_on_poison(self, *_):
         if (self.engine._scheduler._batch.tokens.filled == POISON).any():
             raise torch.OutOfMemoryError
 
-    @rule(
-        sends=st.lists(st.tuples(TENANTS, PROMPTS, st.sampled_from(["exact", "blend", "off"])), min_size=1, max_size=3)
-    )
-    def admit(self, sends):
-        for tenant, prompt, reuse in sends:
-            fits = len(prompt) + 3 <= self.engine.context_limit_for(tenant)
-            try:
-                request = self.engine.submit(
-                    prompt, tenant=tenant, reuse=reuse, max_tokens=3, logit_bias={POISON: -100}
-                )
-            except PromptError:
-                assert not fits
-            else:
-                assert fits
-                self.sent.append((request, prompt, reuse, not self.seen[tenant]))
-                self.seen[tenant].append(request)
+    def admit(self):
+        parts = self.random.choices(PARTS, k=self.random.choice([1, 2, 2, 3, 5]))
+        end = self.random.choices([[], [7], [POISON]], [6, 3, 1])[0]
+        prompt = HEADER * self.random.randrange(2) + [token for part in parts for token in part] + end
+        self.send(self.random.choice(TENANTS), prompt)
 
-    @precondition(lambda self: self.sent)
-    @rule(count=st.sampled_from([1, 1, 2, 5, 30]))
-    def step(self, count):
+    def ask_again(self):
+        """What is cached matters only when a prompt comes back: from its tenant or another, in place or moved."""
+        if self.asked:
+            tenant, prompt = self.random.choice(self.asked[-3:])
+            self.step(self.random.choice([0, 8, 30]))
+            self.send(self.random.choice([tenant, tenant, *TENANTS]), self.random.choice([[], [], [7]]) + prompt)
+
+    def send(self, tenant, prompt):
+        reuse = self.random.choices(["off", "exact", "blend"], [1, 4, 5])[0]
+        if len(prompt) + 3 > self.engine.context_limit_for(tenant):
+            with pytest.raises(PromptError, match="past the"):
+                self.engine.submit(prompt, tenant=tenant, reuse=reuse, **OPTIONS)
+            self.reached["refused"] += 1
+            return
+        request = self.engine.submit(prompt, tenant=tenant, reuse=reuse, **OPTIONS)
+        self.open.append((request, prompt, reuse, tenant not in self.has_asked))
+        self.has_asked.add(tenant)
+        self.asked.append((tenant, prompt))
+
+    def step(self, count=2):
         for _ in range(count):
-            busy = self.engine.step()
-            self.the_accounts_balance()
-            if not busy:
+            if not self.engine.step():
                 return
+            self.check()
 
-    @precondition(lambda self: self.sent)
-    @rule(which=st.integers(0, 9))
-    def abort(self, which):
-        request = self.sent[which % len(self.sent)][0]
-        request.cancel()
-        self.cancelled.add(request)
+    def abort(self):
+        if self.open:
+            self.cancelled.add(request := self.random.choice(self.open)[0])
+            request.cancel()
 
-    @rule(part=PUBLISHABLE, scope=st.sampled_from(SCOPES), opening=st.booleans())
-    def publish(self, part, scope, opening):
-        self.vocabulary.publish(text(PARTS[part]), scope=scope, opening=opening)
-        self.ever_published = True
+    def publish(self):
+        scope = self.random.choice(["public", "public", "group:g", "tenant:a"])
+        self.vocabulary.publish(text(self.random.choice(PARTS[:3])), scope=scope, opening=self.random.random() < 0.3)
 
-    @precondition(lambda self: len(self.vocabulary))
-    @rule(which=st.integers(0, 9), action=st.sampled_from(["remove", "remove", "pin", "unpin"]))
-    def change_a_chunk(self, which, action):
-        chunk = self.vocabulary.chunks()[which % len(self.vocabulary)].id
-        if action == "pin":
-            self.shrink_the_room(lambda: self.engine.warm(chunk, pin=True))
-        else:
-            (self.vocabulary.remove if action == "remove" else self.engine.unpin)(chunk)
+    def remove(self):
+        self.with_a_chunk(self.vocabulary.remove)
 
-    @rule(tenant=TENANTS)
-    def join_or_leave(self, tenant):
+    def pin(self):
+        self.with_a_chunk(lambda chunk: self.shrink_the_room(lambda: self.engine.warm(chunk, pin=True)))
+
+    def unpin(self):
+        self.engine.unpin(self.engine.pinned)
+
+    def with_a_chunk(self, action):
+        if chunks := sorted(chunk.id for chunk in self.vocabulary.chunks()):
+            action(self.random.choice(chunks))
+
+    def join_or_leave(self):
+        tenant = self.random.choice(TENANTS)
         is_member = tenant in self.vocabulary.groups().get("g", ())
         (self.vocabulary.remove_member if is_member else self.vocabulary.add_member)("g", tenant)
 
-    @rule(tenant=TENANTS, quota=st.sampled_from([None, 120, 250]), reserved=st.sampled_from([0, 50, 120]))
-    def limit(self, tenant, quota, reserved):
-        self.shrink_the_room(lambda: self.engine.set_limits(tenant, quota_tokens=quota, reserved_tokens=reserved))
-
-    @rule(tenant=TENANTS)
-    def erase(self, tenant):
-        self.engine.forget(tenant)
-        self.seen[tenant] = []
-        assert tenant not in self.engine.tenant_tokens()
-
-    @rule()
-    def merge(self):
-        sizes, free = self.engine.tenant_tokens(), self.engine.stats().free_tokens
-        with patch.object(merging, "PAGE", 16):
-            assert self.engine.merge() == self.engine.stats().free_tokens - free
-        assert self.engine.tenant_tokens() == sizes
+    def limit(self):
+        limits = {"quota_tokens": self.random.choice([None, None, 250]), "reserved_tokens": self.random.choice([0, 90])}
+        self.shrink_the_room(lambda: self.engine.set_limits(self.random.choice(TENANTS), **limits))
 
     def shrink_the_room(self, change):
-        """What was accepted before may no longer fit."""
-        self.at_risk.update(request for request, *_ in self.sent)
-        refusal = "half of kv_tokens"
+        self.at_risk.update(request for request, *_ in self.open)  # What was accepted may no longer fit.
         try:
             change()
         except DedupError as error:
-            refusal = str(error)
-        assert "half of kv_tokens" in refusal
+            if "half of kv_tokens" not in str(error):
+                raise
 
-    @invariant()
-    def the_accounts_balance(self):
+    def erase(self):
+        if self.asked:
+            self.engine.forget(tenant := self.asked[-1][0])
+            self.has_asked.discard(tenant)
+
+    def merge(self):
+        sizes, free = self.engine.tenant_tokens(), self.engine.stats().free_tokens
+        freed = self.engine.merge()
+        assert (self.engine.tenant_tokens(), self.engine.stats().free_tokens) == (sizes, free + freed)
+        self.reached["merged"] += bool(freed)
+
+    def check(self):
         stats, store = self.engine.stats(), self.engine._shop.store
         store.validate()
         assert stats.free_tokens + stats.cached_tokens + stats.in_use_tokens == POOL
         assert all(share.size <= (share.quota or share.size) for share in store.shares.values())
-        assert all(self.seen[tenant] for tenant in self.engine.tenant_tokens())
+        assert self.engine.tenant_tokens().keys() <= self.has_asked
         poison_free_slots(self.engine)
+        for entry in [entry for entry in self.open if entry[0].done]:
+            self.open.remove(entry)
+            self.check_outcome(*entry)
 
-    @invariant()
-    def finished_requests_are_right(self):
-        for entry in [entry for entry in self.sent if entry[0].done]:
-            self.sent.remove(entry)
-            self.check(*entry)
-
-    def check(self, request, prompt, reuse, is_first):
+    def check_outcome(self, request, prompt, reuse, is_first):
         if isinstance(error := request._outcome, EngineError):
             excuses = {
                 "the request was cancelled": request in self.cancelled,
@@ -157,27 +160,37 @@ class EngineMachine(RuleBasedStateMachine):
                 "the request no longer fits the pool": request in self.at_risk,
             }
             assert excuses[str(error)]
+            self.reached[str(error).split()[-1]] += 1
             return
-        reply, expected = request.result(), reference(tuple(prompt))
+        reply = request.result()
+        usage, published = reply.usage, sum(reply.chunk_tokens.values())
         assert POISON not in prompt
-        assert reply.usage.cached_tokens < reply.usage.prompt_tokens == len(prompt)
-        assert reuse == "blend" or not reply.usage.moved_tokens
-        if reuse == "off" or (is_first and not self.ever_published):
-            assert reply.usage.cached_tokens == 0
-        if not reply.usage.moved_tokens:
-            assert (reply.tokens, reply.logprobs) == (expected.tokens, expected.logprobs)
-
-    def teardown(self):
-        self.step(1000)
-        self.finished_requests_are_right()
-        assert not self.sent
-        for tenant in "abc":
-            self.engine.forget(tenant)
-        for chunk in self.vocabulary.chunks():
-            self.vocabulary.remove(chunk.id)
-        assert self.engine.stats().free_tokens == POOL
-        check_idle(self.engine)
+        assert usage.cached_tokens < usage.prompt_tokens == len(prompt)
+        assert usage.cached_tokens <= (0 if reuse == "off" else published if is_first else len(prompt))
+        assert reuse == "blend" or not usage.moved_tokens
+        if not usage.moved_tokens:
+            assert (reply.tokens, reply.logprobs) == reference(tuple(prompt))
+        self.reached["blended" if usage.moved_tokens else "exact hit" if usage.cached_tokens else "miss"] += 1
+        self.reached["evicted"] += reply.miss_reason == "evicted"
 
 
-TestEngineMachine = EngineMachine.TestCase
-TestEngineMachine.settings = settings(max_examples=40, stateful_step_count=50)
+@pytest.mark.parametrize("seed", range(4))
+def test_after_every_step_the_accounts_balance_and_exact_replies_equal_their_reference(
+    vocabulary, new_engine, monkeypatch, seed
+):
+    monkeypatch.setattr(merging, "PAGE", 16)
+    machine = Machine(engine := new_engine(kv_tokens=POOL, step_tokens=64), vocabulary, seed)
+    for action in machine.random.choices(list(ODDS), list(ODDS.values()), k=450):
+        getattr(machine, action)()
+        machine.check()
+    machine.step(10_000)
+    machine.check()
+    assert not machine.open
+    expected = {"miss", "exact hit", "blended", "evicted", "merged", "refused", "cancelled", "OutOfMemoryError"}
+    assert set(+machine.reached) >= expected
+
+    for tenant in TENANTS:
+        engine.forget(tenant)
+    for chunk in vocabulary.chunks():
+        vocabulary.remove(chunk.id)
+    assert engine.stats().free_tokens == POOL
