@@ -160,8 +160,8 @@ FAULTS = [
     Fault(
         "products of whatever size the batch has",
         "gpu/model/products.py",
-        "size = trials.size_for(len(rows))",
-        "size = len(rows)",
+        "call = trials.call_for(len(rows))",
+        "call = _Call(len(rows))",
         BITS,
     ),
     Fault(

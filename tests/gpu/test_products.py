@@ -35,7 +35,7 @@ def test_a_row_is_right_and_has_the_same_bits_among_any_others(product, inputs, 
     [
         (lambda count, row: count == 1, [8, 16, 96]),
         (lambda count, row: count > 32, [1, 16, 32]),
-        (lambda count, row: count % 16 == 0 and row == count - 1, [1, 8, 8]),
+        (lambda count, row: count % 16 == 0 and row == count - 1, [1, 16, 8]),
         (lambda count, row: row % 3 == 2, [1, 2, 2]),
     ],
     ids=["a single row", "large calls", "an edge", "a row's place"],
@@ -49,6 +49,6 @@ def test_only_sizes_that_agree_are_used_whatever_the_library_does(monkeypatch, r
 
     monkeypatch.setattr(products, "linear", fickle)
     rows, weight = operands(70, 64, 5, dtype)
-    assert [products._Trials(weight).size_for(count) for count in (1, 9, 70)] == sizes
+    assert [products._Trials(weight).call_for(count).size for count in (1, 9, 70)] == sizes
     product = products.CheckedProducts()
     assert torch.equal(product(rows, weight), torch.cat([product(part, weight) for part in rows.split([1, 9, 60])]))
