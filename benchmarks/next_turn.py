@@ -7,11 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from transformers import AutoTokenizer
 
 from benchmarks.common import MODEL, hardware, longest_licence, read_rows
 from dedup import Planner, Vocabulary
 from dedup.licences import find_licences
+
+ROUNDS = 5  # Each turn counts with its median, so that drift hits both sides alike.
 
 
 def generated_chat(turns: int = 40) -> Iterator[dict[str, Any]]:
@@ -23,9 +26,8 @@ def generated_chat(turns: int = 40) -> Iterator[dict[str, Any]]:
             yield {"tenant": tenant, "messages": said[: 2 * turn + 1]}
 
 
-def measure(rows: list[dict[str, Any]], model: str, vocabulary: Vocabulary) -> str:
-    planner, backend = Planner(vocabulary, model), AutoTokenizer.from_pretrained(model).backend_tokenizer
-    planner.plan("warm up", tenant="nobody")
+def time_turns(rows: list[dict[str, Any]], planner: Planner, backend: Any) -> np.ndarray:
+    """For each turn: its tokens, and the seconds to plan it and to tokenise it. The planner forgets them after."""
     seen, planning, turns = set(), [], []
     for row in filter(lambda row: row.get("messages") or row["prompt"], rows):
         started = time.perf_counter()
@@ -34,13 +36,21 @@ def measure(rows: list[dict[str, Any]], model: str, vocabulary: Vocabulary) -> s
             planning.append(time.perf_counter() - started)
             turns.append(cord.tokens)
         seen.add(row["tenant"])
-    tokenising, lengths = [], list(map(len, turns))
+    for tenant in seen:
+        planner.forget(tenant)
+    tokenising = []
     for tokens in turns:
         rendered = planner.decode(tokens)
         started = time.perf_counter()
         whole = backend.encode(rendered, add_special_tokens=False).ids
         tokenising.append(time.perf_counter() - started)
         assert whole == tokens.tolist()
+    return np.array([list(map(len, turns)), planning, tokenising])
+
+
+def measure(rows: list[dict[str, Any]], model: str, vocabulary: Vocabulary) -> str:
+    planner, backend = Planner(vocabulary, model), AutoTokenizer.from_pretrained(model).backend_tokenizer
+    lengths, planning, tokenising = np.median([time_turns(rows, planner, backend) for _ in range(ROUNDS)], axis=0)
     ratio = statistics.median(whole / plan for whole, plan in zip(tokenising, planning, strict=True))
     return (
         f"{len(lengths)} turns of {statistics.mean(lengths):,.0f} tokens: "

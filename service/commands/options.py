@@ -69,14 +69,20 @@ def add_reproducible(parser: argparse.ArgumentParser, default: bool | None) -> N
     parser.add_argument("--reproducible", action=argparse.BooleanOptionalAction, default=default, help=summary)
 
 
-def open_engine(options: argparse.Namespace, vocabulary: Vocabulary, **settings: Any) -> "Engine":
+def open_model(options: argparse.Namespace) -> Any:
     # torch's threads spin while they wait, which is ruinous once another process takes one of their cores.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     from transformers.utils import logging
 
-    from gpu import Engine
+    from gpu.model.support import load_model
 
     if Path(options.model).is_dir() or not sys.stderr.isatty():  # A download that someone watches keeps its bar.
         logging.disable_progress_bar()
-    chosen = {name: getattr(options, name) for name in ("kv_tokens", "device", "dtype", "reproducible")}
-    return Engine(options.model, vocabulary, **chosen, **settings)
+    return load_model(options.model, options.device, options.dtype)
+
+
+def open_engine(options: argparse.Namespace, vocabulary: Vocabulary, model: Any = None, **settings: Any) -> "Engine":
+    model = open_model(options) if model is None else model
+    from gpu import Engine
+
+    return Engine(model, vocabulary, kv_tokens=options.kv_tokens, reproducible=options.reproducible, **settings)

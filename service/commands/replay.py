@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dedup import DedupError, PromptError
+from dedup import DedupError, PromptError, Vocabulary
 from dedup.blending import DEFAULT_REPAIR
 from dedup.corpus.reading import LoggedRequest, ReadSummary, parse_record, read_records
-from dedup.corpus.report.words import counted
 from dedup.corpus.tokenising import time_order
 from dedup.corpus.usable import require_usable
 from service import terminal
@@ -22,13 +21,16 @@ from service.commands.options import (
     add_engine,
     add_reading,
     open_engine,
+    open_model,
     open_vocabulary,
     positive,
     reading_options,
 )
+from service.replay_summary import print_report
 
 if TYPE_CHECKING:
     from gpu import Engine, Reply
+    from service.comparison import Comparison
 
 _UNNAMED_TENANT = "(none)"
 
@@ -37,7 +39,10 @@ def register(commands: Subcommands) -> None:
     parser = add_command(commands, "replay", "run a log through a model, and report the work and memory it took")
     parser.add_argument("log", metavar="LOG", help="a request log")
     parser.add_argument("--model", required=True, help="a Hugging Face name or a folder")
-    parser.add_argument("--reuse", choices=("off", "exact", "blend"), default="exact", help="default: %(default)s")
+    parser.add_argument("--reuse", choices=("off", "exact", "blend"), help="default: exact, or blend with --compare")
+    parser.add_argument(
+        "--compare", action="store_true", help="beside an isolated prefix cache: what is saved, and how replies change"
+    )
     parser.add_argument(
         "--repair", type=float, default=DEFAULT_REPAIR, metavar="SHARE", help="for blend (default: %(default)s)"
     )
@@ -57,17 +62,28 @@ def run(options: argparse.Namespace) -> None:
     require_usable(len(logged), summary, reading)
     order = time_order(np.array([request.timestamp for request in logged], dtype=np.float64))
     requests = [logged[number] for number in order[: options.limit]]
+    options.reuse = options.reuse or ("blend" if options.compare else "exact")
     with open_vocabulary(options) as vocabulary:
-        report = replay(open_engine(options, vocabulary, repair=options.repair), requests, summary, options)
+        model, comparison = open_model(options), None
+        engine = open_engine(options, vocabulary, model, repair=options.repair)
+        if options.compare:
+            from service.comparison import Comparison
+
+            comparison = Comparison(model, engine, open_engine(options, Vocabulary(), model))
+        report = replay(engine, comparison, requests, summary, options)
     if options.json:
         print(json.dumps(report, indent=1))
     else:
-        _print_report(report)
+        print_report(report)
     terminal.report_bad_records(report["skipped_count"], report["skipped"])
 
 
 def replay(
-    engine: "Engine", requests: Sequence[LoggedRequest], summary: ReadSummary, options: argparse.Namespace
+    engine: "Engine",
+    comparison: "Comparison | None",
+    requests: Sequence[LoggedRequest],
+    summary: ReadSummary,
+    options: argparse.Namespace,
 ) -> dict[str, Any]:
     """One request at a time, so that a time to first token is the request's own."""
     replies: list[Reply] = []
@@ -78,9 +94,12 @@ def replay(
             tenant = request.tenant or _UNNAMED_TENANT
             try:
                 replies.append(engine.generate(request.prompt, tenant=tenant, tools=request.tools, **settings))
-                tenants.add(tenant)
             except DedupError as error:
                 summary.reject(request.file, request.line, str(error), reading_options(options))
+                continue
+            tenants.add(tenant)
+            if comparison:
+                comparison.add(request, tenant, replies[-1])
     skipped = [{"file": bad.file, "line": bad.line, "reason": bad.reason} for bad in summary.bad]
     if not replies:
         raise PromptError(f"no request could be served; line {skipped[0]['line']}: {skipped[0]['reason']}")
@@ -102,24 +121,5 @@ def replay(
         "kv_bytes": stats.peak_tokens * stats.bytes_per_token,
         "skipped_count": summary.bad_count,
         "skipped": skipped,
+        **({"comparison": comparison.report()} if comparison else {}),
     }
-
-
-def _print_report(report: dict[str, Any]) -> None:
-    work, seconds = report["computed_tokens"] + report["built_tokens"], report["first_token_seconds"]
-    rows = [
-        (
-            "requests",
-            report["requests"],
-            f"from {counted(report['tenants'], 'tenant')}; {report['skipped_count']:,} skipped",
-        ),
-        ("prompt tokens", report["prompt_tokens"], ""),
-        ("cached", report["cached_tokens"], f"{report['moved_tokens']:,} of them moved"),
-        ("computed", report["computed_tokens"], "for requests, probes included"),
-        ("built", report["built_tokens"], "for published chunks"),
-        ("computed + built", work, f"{work / report['prompt_tokens']:.1%} of the prompt tokens"),
-        ("first token, median", f"{seconds['p50'] * 1000:,.0f} ms", "builds included"),
-        ("first token, 95th percentile", f"{seconds['p95'] * 1000:,.0f} ms", ""),
-        ("KV at its peak", terminal.mebibytes(report["kv_bytes"]), ""),
-    ]
-    terminal.console().print(terminal.table((f"reuse: {report['reuse']}", ">", ""), rows))

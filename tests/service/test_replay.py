@@ -2,8 +2,10 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 from dedup import Vocabulary
+from tests.gpu.support import engine_of, stock_logits, tiny_model
 from tests.support import ids, text
 
 DOCUMENT = ids(1, 200)
@@ -49,3 +51,31 @@ def test_the_summary_has_progress_and_names_what_was_skipped(dedup, replay):
 def test_a_log_with_nothing_to_replay_is_an_error(replay):
     Path("log.jsonl").write_text("\n")
     assert "no request" in replay(fails=True)
+
+
+def test_a_comparison_gives_the_divergence_that_the_stock_model_shows(replay):
+    model, vocabulary = tiny_model(), Vocabulary("dedup.db")
+    inputs = torch.tensor([FIRST], device=model.device)
+    settings = {"max_new_tokens": 32, "do_sample": False}
+    reply = model.generate(inputs, **settings)[0, len(FIRST) :]
+    reference = stock_logits(model, [*FIRST, *reply[:-1]])[-32:].log_softmax(-1)
+    cache = engine_of(model, vocabulary).prefill(FIRST, tenant="a", reuse="blend").cache
+    blended = model(torch.cat([inputs[0, -1:], reply[:-1]])[None], past_key_values=cache).logits[0].log_softmax(-1)
+    expected = torch.nn.functional.kl_div(blended, reference, reduction="batchmean", log_target=True).item()
+
+    report = json.loads(replay("--compare", "--json"))
+    comparison, quality = report["comparison"], report["comparison"]["quality"]
+    assert (report["reuse"], report["computed_tokens"], comparison["blended_requests"]) == ("blend", 135, 2)
+    assert comparison["baseline"]["computed_tokens"] == 250 + 205 + 20
+    by_line = {worst["line"]: worst["kl"] for worst in quality["worst"]}
+    assert by_line[2] == pytest.approx(expected, rel=1e-3)
+    assert 0 < quality["kl"]["low"] <= quality["kl"]["mean"] == pytest.approx(sum(by_line.values()) / 2)
+    assert f"{quality['kl']['mean']:.3f}" in next(
+        line for line in replay("--compare").splitlines() if "mean KL" in line
+    )
+
+
+def test_a_comparison_finds_nothing_where_nothing_is_approximate(replay):
+    comparison = json.loads(replay("--compare", "--json", "--reuse", "exact"))["comparison"]
+    assert (comparison["blended_requests"], comparison["quality"]) == (0, None)
+    assert json.loads(replay("--compare", "--json", "--repair", "1"))["comparison"]["quality"]["kl"]["high"] < 1e-6

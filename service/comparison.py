@@ -1,0 +1,55 @@
+"""Runs each replayed request through an isolated prefix cache too, to show what reuse saves and what it changes."""
+
+from typing import Any
+
+import numpy as np
+
+from dedup.corpus.reading import LoggedRequest
+from gpu import Engine, Reply
+from gpu.divergence import Divergence, mean_with_interval, reply_logprobs
+
+SCORED_TOKENS = 32
+WORST_SHOWN = 5
+
+
+class Comparison:
+    """`baseline` has an empty vocabulary. Both engines are over `model`, which scores the replies."""
+
+    def __init__(self, model: Any, engine: Engine, baseline: Engine) -> None:
+        self._model, self._engine, self._baseline = model, engine, baseline
+        self._computed_tokens, self._seconds = 0, 0.0
+        self._scored: list[tuple[LoggedRequest, str, Divergence]] = []
+
+    def add(self, request: LoggedRequest, tenant: str, reply: Reply) -> None:
+        """Call it straight after `reply`, whose table the engine then still has."""
+        asked: dict[str, Any] = {"prompt": request.prompt, "tenant": tenant, "tools": request.tools}
+        is_blended = bool(reply.usage.moved_tokens)  # Any other reply is the baseline's.
+        own = self._baseline.generate(**asked, max_tokens=SCORED_TOKENS if is_blended else 1, truncate_reply=True)
+        self._computed_tokens += own.usage.computed_tokens
+        self._seconds += own.first_token_seconds
+        if is_blended:
+            reference = reply_logprobs(self._model, self._baseline.prefill(**asked, keep=False), own.tokens)
+            blended = reply_logprobs(self._model, self._engine.prefill(**asked, reuse="blend", keep=False), own.tokens)
+            self._scored.append((request, tenant, Divergence.between(reference, blended)))
+
+    def report(self) -> dict[str, Any]:
+        stats = self._baseline.stats()
+        baseline = {
+            "computed_tokens": self._computed_tokens,
+            "first_token_seconds": self._seconds,
+            "kv_bytes": stats.peak_tokens * stats.bytes_per_token,
+        }
+        return {"baseline": baseline, "blended_requests": len(self._scored), "quality": self._quality()}
+
+    def _quality(self) -> dict[str, Any] | None:
+        if not self._scored:
+            return None
+        _, tenants, scores = zip(*self._scored, strict=True)
+        mean, low, high = mean_with_interval([score.kl for score in scores], tenants)
+        worst = sorted(self._scored, key=lambda scored: -scored[2].kl)[:WORST_SHOWN]
+        return {
+            "kl": {"mean": mean, "low": low, "high": high},
+            "top1_agreement": float(np.mean([score.agreement for score in scores])),
+            "same_replies": sum(score.agreement == 1 for score in scores),
+            "worst": [{"file": request.file, "line": request.line, "kl": score.kl} for request, _, score in worst],
+        }
