@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,8 +19,10 @@ class Driver:
         self._scheduler, self._withdrawals = scheduler, withdrawals
         self._lock = threading.Lock()
         self._turnstile = threading.Lock()  # Locks are not fair: without it, a stepping thread would starve the rest.
+        # Always the same thread: each new one would take another of malloc's arenas, and keep a pass's memory in it.
+        self._thread = ThreadPoolExecutor(1, "dedup-engine")
         self._state = threading.Lock()  # Guards the two below. Never held for long.
-        self._background: threading.Thread | None = None
+        self._in_background = False
         self._closed = False
 
     def queue(self, job: Job) -> Request:
@@ -61,18 +64,17 @@ class Driver:
         return request._value()
 
     def step_in_background(self) -> None:
-        """Until no work is left. An idle engine has no thread."""
+        """Until no work is left."""
         with self._state:
-            if self._background is None and not self._closed:
-                self._background = threading.Thread(target=self._run_background, name="dedup-engine")
-                self._background.start()
+            if not self._in_background and not self._closed:
+                self._thread.submit(self._run_background).add_done_callback(Future.result)  # Which logs a fault.
+                self._in_background = True
 
     def close(self) -> None:
         with self._state:
-            self._closed, background = True, self._background
+            self._closed = True
         self._fail_all("the engine was closed")
-        if background:
-            background.join()
+        self._thread.shutdown()
 
     def _run_background(self) -> None:
         idle = False
@@ -80,12 +82,12 @@ class Driver:
             while not idle:
                 if not self.step():
                     with self._state:
-                        if idle := not self._scheduler.is_busy:
-                            self._background = None
+                        self._in_background = self._scheduler.is_busy
+                        idle = not self._in_background
         finally:
-            if not idle:  # Nobody may be left waiting for a thread that has died.
+            if not idle:  # Nobody may be left waiting for a loop that has died.
                 with self._state:
-                    self._background = None
+                    self._in_background = False
                 self._fail_all("the engine's thread failed")
 
     def _fail_all(self, why: str) -> None:

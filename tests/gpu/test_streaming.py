@@ -1,6 +1,5 @@
 import asyncio
 import json
-import threading
 
 import pytest
 from transformers import AutoTokenizer
@@ -81,10 +80,9 @@ def test_closing_fails_what_is_under_way_and_leaves_no_thread(engine):
         list(stream)
     with pytest.raises(EngineError, match="closed"):
         engine.generate(PROMPT, tenant="a")
-    assert "dedup-engine" not in [thread.name for thread in threading.enumerate()]
+    assert not any(thread.is_alive() for thread in engine._driver._thread._threads)
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 def test_a_fault_in_the_background_thread_ends_its_streams_and_the_engine_goes_on(model, engine, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(engine._scheduler, "step", lambda: {}["a fault"])
