@@ -37,6 +37,12 @@ def is_history_id(chunk: str) -> bool:
     return chunk.startswith(_HISTORY)
 
 
+def scope_owner(scope: str) -> str | None:
+    """The tenant whose own scope it is, if any."""
+    kind, _, name = scope.partition(":")
+    return name if kind == "tenant" else None
+
+
 def tenant_scope(tenant: str) -> str:
     return f"tenant:{tenant}"
 

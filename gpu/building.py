@@ -53,6 +53,7 @@ class Builder:
                 yield from self._compute(build, lease)
         if may_keep():
             tree.insert(build.tokens, build.slots)
+            self._store.enforce_quota(tree.share)
 
     def _compute(self, build: Build, lease: Lease) -> Generator[Work, None, None]:
         positions = np.arange(len(build.slots), len(build.tokens), dtype=np.int32)

@@ -1,5 +1,6 @@
 """How far a blended prompt moves a model's predictions over a known reply."""
 
+import inspect
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,7 +29,10 @@ class Divergence:
 def reply_logprobs(model: Any, state: Prefill, reply: Sequence[int]) -> torch.Tensor:
     """[reply tokens, vocabulary]: the stock model's prediction before each token. Uses up the state's cache."""
     inputs = torch.cat([state.input_ids[:, -1:], state.input_ids.new_tensor([reply[:-1]])], 1)
-    logits: torch.Tensor = model(inputs, past_key_values=state.cache).logits[0]
+    name = (
+        "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    )  # In older releases.
+    logits: torch.Tensor = model(inputs, **{name: state.cache}).logits[0]
     return logits.float().log_softmax(-1)
 
 

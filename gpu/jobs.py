@@ -54,10 +54,11 @@ class WarmJob:
         return (lease, self._steps(build, lease)) if lease else None
 
     def _steps(self, build: Build, lease: Lease) -> Steps:
-        yield from self._shop.builder.complete(build, lease, partial(self._shop.withdrawals.is_published, self._chunk))
-        if self._pin and self._shop.withdrawals.is_published(self._chunk):
+        shop = self._shop
+        yield from shop.builder.complete(build, lease, partial(shop.withdrawals.is_published, self._chunk))
+        if self._pin and shop.withdrawals.is_published(self._chunk):
             try:
-                self._shop.store.pin(self._chunk, build.slots)
+                shop.store.pin(self._chunk, build.tokens, build.slots)
             except DedupError as refusal:
                 return refusal
         return build.computed
@@ -77,7 +78,8 @@ class PromptJob:
         self.length = self._prompt_length + max(max_tokens - 1, 0)
         self._tokens: Tokens = np.resize(order.prompt.tokens, self.length)
         self._table: Slots = np.full(self.length, ABSENT, dtype=np.int32)
-        self._limits = Limits(shop.store.room_for(order.tenant), shop.context_limit, shop.repair)
+        # Moves never count on the tenant's own reserve: whether that had to go would depend on the others.
+        self._limits = Limits(shop.store.room_for(None), shop.context_limit, shop.repair)
 
     def admit(self) -> tuple[Lease, Steps] | None:
         shop, order = self._shop, self._order
@@ -186,4 +188,4 @@ class PromptJob:
             own.recent.add(self._order.prompt.tokens, blended=exact < length)
         for start, stop in history or ():
             own.history.add(self._tokens[start:stop], self._table[start:stop])
-        self._shop.store.enforce_quota(self._order.tenant)
+        self._shop.store.enforce_quota(own.exact.share)

@@ -13,7 +13,7 @@ from gpu.store.block_store import BlockStore
 from gpu.store.pool import SlotPool, Slots, no_slots
 from gpu.store.tree import Block, Tree
 
-PAGE = 256  # Tokens merge by whole pages, so that freed memory can't confirm a guess one token at a time.
+PAGE = 256  # Tokens merge by whole pages, so that freed memory tells nothing of a guess that is partly right.
 
 
 @dataclass(frozen=True)

@@ -51,3 +51,8 @@ def _state(vocabulary: Vocabulary, scope: str | None) -> tuple[dict[tuple[str, s
     rows = vocabulary._run(f"{query} WHERE scope = ?", scope) if scope else vocabulary._run(query)
     members = {(tenant, group_scope(group)) for group, tenants in vocabulary.groups().items() for tenant in tenants}
     return {row[:2]: row[2:] for row in rows}, members
+
+
+def forget_chunks(vocabulary: Vocabulary, scope: str) -> None:
+    """An ID is a digest of text, so it would confirm a guess at what was erased."""
+    vocabulary._run("UPDATE audit SET subject = 'erased' WHERE scope = ? AND action IN ('publish', 'remove')", scope)

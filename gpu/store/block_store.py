@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from dedup import DedupError
+from dedup.identity import scope_owner
 from dedup.published import PublishedChunk
 from dedup.tokens import Tokens
 from gpu.errors import StoreError
-from gpu.store.eviction import Picker, evict, trim_to_quota
+from gpu.store.eviction import Picker, evict, trim
 from gpu.store.history import ResidentHistory
 from gpu.store.pool import Positions, SlotMask, SlotPool, Slots, no_slots
 from gpu.store.recent import RecentPrompts
@@ -48,7 +49,10 @@ class BlockStore:
 
     def published(self, scope: str) -> Tree:
         if scope not in self._published:
-            self._published[scope] = Tree(self.pool, self._recency, None)
+            # A tenant's own chunks are in its share, or it could take the pool, and feel out others' use of it.
+            owner = scope_owner(scope)
+            share = None if owner is None else self.shares.setdefault(owner, Share())
+            self._published[scope] = Tree(self.pool, self._recency, share, is_published=True)
         return self._published[scope]
 
     def private(self, tenant: str, salt: str | None = None) -> TenantCache:
@@ -80,22 +84,28 @@ class BlockStore:
         self._require_spare(reserved - share.reserved)
         self._reserved += reserved - share.reserved
         share.quota, share.reserved = quota, reserved
-        self.enforce_quota(tenant)
+        self.enforce_quota(share)
 
-    def enforce_quota(self, tenant: str) -> None:
-        trim_to_quota(self._recency, self.shares[tenant])
+    def enforce_quota(self, share: Share | None) -> None:
+        if share and share.quota is not None and share.size > share.quota:
+            trim(self._recency, share, share.quota, self._pinned_slots())
 
-    def pin(self, chunk: PublishedChunk, slots: Slots) -> None:
+    def pin(self, chunk: PublishedChunk, tokens: Tokens, slots: Slots) -> None:
         if not any(pinned.id == chunk.id for pinned in self.pins):
             self._require_spare(len(slots))
             self._pinned += len(slots)
             self.pins = {**self.pins, chunk: Lease(self, None, slots, 0)}  # Replaced whole: any thread may read it.
+            tree = self.published(chunk.scope)
+            tree.insert(tokens, slots)  # A quota may have trimmed it since it was built.
+            self.enforce_quota(tree.share)
 
     def unpin(self, picks: Callable[[PublishedChunk], bool]) -> None:
         for chunk in filter(picks, self.pins):
             self._pinned -= len(self.pins[chunk].held[0])
             self.pins[chunk].release()
         self.pins = {chunk: lease for chunk, lease in self.pins.items() if lease in self.leases}
+        for share in self.shares.values():
+            self.enforce_quota(share)
 
     def lease(self, tenant: str | None, resident: Slots, fresh: int) -> "Lease | None":
         """Hold `resident` and promise `fresh` more slots, or return None if running requests leave too few."""
@@ -117,9 +127,9 @@ class BlockStore:
         first: list[Picker] = []
         if own and own.size + count > half:
             first.append(lambda tree: tree.share is own)
-        if sum(tree.size for tree in self._published.values()) <= half:
+        if sum(tree.size for tree in self._published.values() if not tree.share) <= half:
             first.append(lambda tree: tree.share is not None)
-        evict(self.pool, self._recency, count, first, own)
+        evict(self.pool, self._recency, count, first, own, self._pinned_slots())
 
     def withdraw(self, scope: str, still_published: Callable[[Tokens], int]) -> None:
         """Shorten each of a scope's paths to its part that is still published, and cut the paths that used the rest."""
@@ -154,7 +164,7 @@ class BlockStore:
                 raise StoreError(f"the counts of {what} slots are wrong")
         if sum(tree.size for tree in trees) != len(kept):
             raise StoreError("the sizes of the trees are wrong")
-        if sum(share.size for share in self.shares.values()) != sum(tree.size for tree in self._private_trees()):
+        if sum(share.size for share in self.shares.values()) != sum(tree.size for tree in trees if tree.share):
             raise StoreError("the sizes of the shares are wrong")
         if {block for tree in trees for block in tree.blocks()} != set(self._recency):
             raise StoreError("the eviction order and the trees hold different blocks")
@@ -170,6 +180,9 @@ class BlockStore:
         total, half = self._reserved + self._pinned + count, self.pool.capacity // 2
         if count > 0 and total > half:
             raise DedupError(f"reserved and pinned tokens would be {total:,}, past half of kv_tokens ({half:,})")
+
+    def _pinned_slots(self) -> SlotMask:
+        return self._mask(np.concatenate([no_slots(), *(lease.held[0] for lease in self.pins.values())]))
 
     def _everything(self) -> SlotMask:
         return np.ones(self.pool.slot_count, dtype=np.bool_)

@@ -37,8 +37,11 @@ class Tree:
     `recency` lists the blocks of all trees, least recently used first, and a block always before its parent.
     """
 
-    def __init__(self, pool: SlotPool, recency: "OrderedDict[Block, Tree]", share: Share | None) -> None:
-        self.share = share  # None for a tree of published chunks.
+    def __init__(
+        self, pool: SlotPool, recency: "OrderedDict[Block, Tree]", share: Share | None, is_published: bool = False
+    ) -> None:
+        self.share = share  # None for chunks that are published beyond one tenant.
+        self.is_published = is_published
         self.size = 0
         self._pool = pool
         self._recency = recency

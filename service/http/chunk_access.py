@@ -47,13 +47,18 @@ class ChunkAccess:
         """Remove all of a tenant's own chunks, and return their IDs."""
         scope = tenant_scope(tenant)
         self._require_owner(scope)
-        with audit_log.audited(self._vocabulary, self._caller.actor, scope):
-            audit_log.record(self._vocabulary, self._caller.actor, "erase", tenant, scope)
-            removed = [chunk.id for chunk in self._vocabulary.chunks(scope=scope)]
-            for chunk_id in removed:
-                self._vocabulary.remove(chunk_id)
+        with self._vocabulary.transaction():
+            with audit_log.audited(self._vocabulary, self._caller.actor, scope):
+                audit_log.record(self._vocabulary, self._caller.actor, "erase", tenant, scope)
+                removed = [chunk.id for chunk in self._vocabulary.chunks(scope=scope)]
+                for chunk_id in removed:
+                    self._vocabulary.remove(chunk_id)
+            audit_log.forget_chunks(self._vocabulary, scope)
             # What an import removed is kept for `dedup vocab undo`.
-            self._vocabulary._run("UPDATE undo SET before = NULL WHERE json_extract(before, '$[3]') = ?", scope)
+            blank = "UPDATE undo SET chunk = 'erased', before = NULL WHERE "
+            self._vocabulary._run(blank + "json_extract(before, '$[3]') = ?", scope)
+            for chunk_id in removed:
+                self._vocabulary._run(blank + "chunk = ?", chunk_id)
             return removed
 
     def _usable_scopes(self) -> list[str]:

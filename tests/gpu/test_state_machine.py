@@ -145,8 +145,10 @@ class Machine:
         stats, store = self.engine.stats(), self.engine._shop.store
         store.validate()
         assert stats.free_tokens + stats.cached_tokens + stats.in_use_tokens == POOL
-        assert all(share.size <= (share.quota or share.size) for share in store.shares.values())
-        assert self.engine.tenant_tokens().keys() <= self.has_asked
+        assert store.pins or all(share.size <= (share.quota or share.size) for share in store.shares.values())
+        for chunk, lease in store.pins.items():
+            assert len(store.published(chunk.scope).lookup(chunk.built_tokens())) >= len(lease.held[0])
+        assert not any(store.private(tenant).exact.size for tenant in store._tenants.keys() - self.has_asked)
         poison_free_slots(self.engine)
         for entry in [entry for entry in self.open if entry[0].done]:
             self.open.remove(entry)

@@ -76,6 +76,31 @@ def test_a_pinned_chunk_stays_until_it_is_unpinned_or_removed(vocabulary, new_en
     assert (engine.stats().in_use_tokens, engine.pinned) == (0, set())
 
 
+def test_a_pin_holds_while_a_tenant_evicts_its_own_reserve(vocabulary, new_engine):
+    engine, chunk = new_engine(kv_tokens=1024), vocabulary.publish(text(ids(2, 200)))
+    engine.warm(chunk, pin=True)
+    engine.set_limits("a", reserved_tokens=256)
+    for length in (250, engine.context_limit_for("a") - 1):
+        ask(engine, ids(length, length))
+    assert engine.warm(chunk) == 0
+    engine.unpin(chunk)
+
+
+def test_a_tenants_own_chunks_count_against_its_quota_and_are_safe_in_its_reserve(vocabulary, new_engine):
+    rebuilt, own = [], [ids(seed, 110) for seed in range(2, 10)]
+    vocabulary.publish_many(map(text, own), scope="tenant:a", opening=True)
+    for others in (0, 5):
+        engine = new_engine(kv_tokens=1024)
+        engine.set_limits("a", quota_tokens=256, reserved_tokens=256)
+        for tokens in own:
+            ask(engine, [*tokens, 7], keep=False)
+        assert engine.tenant_tokens() == {"a": engine.stats().cached_tokens} == {"a": 256}
+        for number in range(others):
+            ask(engine, ids(20 + number, 400), f"other{number}")
+        rebuilt.append([engine.warm(chunk.id) for chunk in vocabulary.chunks() if chunk.text in map(text, own[-2:])])
+    assert rebuilt == [[0, 0], [0, 0]]
+
+
 def test_a_salt_only_narrows(vocabulary, engine):
     vocabulary.publish(text(ids(2, 100)))
     planner = Planner(vocabulary, numerals())

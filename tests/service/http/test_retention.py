@@ -41,6 +41,7 @@ async def test_one_call_erases_kv_history_memo_and_chunks_of_that_tenant_alone(s
     assert forgotten == ["acme"]
     assert engine.tenant_tokens() == {"globex": engine.stats().cached_tokens}
     assert not any(text(tokens).encode() in db.read_bytes() for tokens in (OWN, IMPORTED))
+    assert not any(chunk_id.encode() in db.read_bytes() for chunk_id in (chunk, imported))
     assert (await acme.matched(PROMPT), await acme.matched(OWN), await acme.cached(PROMPT)) == ([], [], 0)
     assert await globex.matched(PROMPT)
 
@@ -49,9 +50,9 @@ async def test_one_call_erases_kv_history_memo_and_chunks_of_that_tenant_alone(s
     assert await globex.cached(PROMPT) == 0
     log = (await admin.call("GET", "/v1/audit?after=3"))["data"]
     assert [(entry["actor"], entry["action"], entry["subject"]) for entry in log] == [
-        ("tenant:acme", "publish", chunk),
+        ("tenant:acme", "publish", "erased"),
         ("tenant:acme", "erase", "acme"),
-        ("tenant:acme", "remove", chunk),
+        ("tenant:acme", "remove", "erased"),
         ("admin", "erase", "globex"),
     ]
 
