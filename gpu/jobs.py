@@ -16,6 +16,7 @@ from gpu.errors import EngineError
 from gpu.intake import Order
 from gpu.layout import Layout, Limits, lay_out
 from gpu.model.runner import ModelRunner
+from gpu.repair import moved_positions, worst_first
 from gpu.replying import ReplyWriter
 from gpu.request import Request
 from gpu.results import MissReason, Prefill, Reply, Usage
@@ -130,8 +131,8 @@ class PromptJob:
         return result
 
     def _choose_repairs(self, layout: Layout, lease: Lease) -> Generator[Work, None, tuple[Positions, int]]:
-        """The newly moved positions that the prompt's tail attends to most, and how many tokens it took to ask."""
-        moved = np.concatenate([no_slots(), *(np.arange(*move, dtype=np.int32) for move in sorted(layout.moves))])
+        """The newly moved positions to recompute, and how many tokens the probe took."""
+        moved = moved_positions(layout.moves)
         budget = self._limits.repairs(len(moved))
         if budget in (0, len(moved)):
             return moved[:budget], 0
@@ -139,7 +140,7 @@ class PromptJob:
         self._give_slots(tail, lease)
         mass = yield from self._compute(tail, probe=True)
         self._shop.store.pool.written[self._table[tail]] = False  # The probe saw no literals, so its KV is void.
-        return moved[np.argsort(-mass.cpu().numpy()[moved], kind="stable")[:budget]], TAIL
+        return worst_first(layout.moves, mass.cpu().numpy())[:budget], TAIL
 
     def _decode(self, writer: ReplyWriter, logits: torch.Tensor, lease: Lease) -> Generator[Work, None, None]:
         for position in range(self._prompt_length, self.length + 1):

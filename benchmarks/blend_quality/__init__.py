@@ -1,0 +1,1 @@
+"""How far blend is from a full prefill, beside other rules for choosing what to recompute."""
