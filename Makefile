@@ -31,3 +31,6 @@ bench: install
 	$(BIN)/python -m benchmarks.one_copy
 	$(BIN)/python -m benchmarks.next_turn
 	$(BIN)/python -m benchmarks.matching
+	$(BIN)/python -m benchmarks.reproducibility
+	$(BIN)/python -m benchmarks.plan_route
+	$(BIN)/python -m benchmarks.token_gap
