@@ -3,6 +3,7 @@
 import os
 import sqlite3
 from pathlib import Path
+from typing import Any
 
 from dedup.errors import VocabularyError
 
@@ -56,6 +57,13 @@ def connect(path: Path | None) -> sqlite3.Connection:
         connection.close()
         raise VocabularyError(f"{path} is not a usable vocabulary: {error}") from error
     return connection
+
+
+def run(connection: sqlite3.Connection, path: Path | None, statement: str, values: tuple[object, ...]) -> list[Any]:
+    try:
+        return connection.execute(statement, values).fetchall()
+    except sqlite3.Error as error:
+        raise VocabularyError(f"the vocabulary {path or 'in memory'} failed: {error}") from error
 
 
 def _prepare(connection: sqlite3.Connection, path: Path | None) -> None:

@@ -2,7 +2,6 @@
 
 import os
 import re
-import sqlite3
 import threading
 import time
 import warnings
@@ -223,10 +222,7 @@ class Vocabulary:
 
     def _run(self, statement: str, *values: object) -> list[Any]:
         with self._lock:
-            try:
-                return self._connection.execute(statement, values).fetchall()
-            except sqlite3.Error as error:
-                raise VocabularyError(f"the vocabulary {self._path or 'in memory'} failed: {error}") from error
+            return database.run(self._connection, self._path, statement, values)
 
 
 def scopes_of(tenant: str, groups: Mapping[str, list[str]]) -> list[str]:

@@ -2,7 +2,6 @@
 
 import hashlib
 import secrets
-import sqlite3
 import threading
 import time
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dedup import DedupError, VocabularyError, database
+from dedup import DedupError, database
 from dedup.identity import require_name, tenant_scope
 from service import audit_log
 
@@ -113,10 +112,7 @@ class Accounts:
 
     def _run(self, statement: str, *values: object) -> list[Any]:
         with self._lock:
-            try:
-                return self._connection.execute(statement, values).fetchall()
-            except sqlite3.Error as error:
-                raise VocabularyError(f"the vocabulary {self._path} failed: {error}") from error
+            return database.run(self._connection, self._path, statement, values)
 
 
 def _column(name: str) -> str | None:

@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -31,6 +32,16 @@ def positive(text: str) -> int:
 
 def add_db(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--db", metavar="FILE", help=f"the vocabulary (default: {DEFAULT_DB})")
+
+
+def add_action(
+    actions: Subcommands, name: str, summary: str, run: Callable[[argparse.Namespace], None]
+) -> argparse.ArgumentParser:
+    """An action of a command that has --db, which may then stand before the action or after it."""
+    parser = add_command(actions, name, summary)
+    parser.add_argument("--db", metavar="FILE", default=argparse.SUPPRESS, help="the vocabulary")
+    parser.set_defaults(run=run)
+    return parser
 
 
 def open_vocabulary(options: argparse.Namespace, create: bool = False) -> Vocabulary:

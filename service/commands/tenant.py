@@ -14,7 +14,7 @@ from dedup.identity import require_name
 from service import terminal
 from service.accounts import ADMIN, Accounts
 from service.audit_log import command_line_actor
-from service.commands.options import DEFAULT_DB, Subcommands, add_command, add_db, positive
+from service.commands.options import DEFAULT_DB, Subcommands, add_action, add_command, add_db, positive
 
 _MAX_GRACE_SECONDS = 366 * 86_400
 
@@ -25,9 +25,7 @@ def register(commands: Subcommands) -> None:
     actions = tenant.add_subparsers(required=True, metavar="ACTION")
 
     def action(name: str, summary: str, run: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
-        parser = add_command(actions, name, summary)
-        parser.add_argument("--db", metavar="FILE", default=argparse.SUPPRESS, help="the vocabulary")
-        parser.set_defaults(run=run)
+        parser = add_action(actions, name, summary, run)
         if run is not list_tenants:
             who = parser.add_mutually_exclusive_group(required=True)
             who.add_argument("name", nargs="?", metavar="NAME")

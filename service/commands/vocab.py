@@ -5,9 +5,9 @@ import json
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 from dedup import Chunk, DedupError, Planner, Vocabulary, VocabularyError
@@ -19,7 +19,7 @@ from dedup.undo import undo_import
 from dedup.vocabulary import MAX_CHUNK_CHARACTERS
 from service import terminal
 from service.audit_log import audited, command_line_actor
-from service.commands.options import DEFAULT_DB, Subcommands, add_command, add_db, open_vocabulary
+from service.commands.options import DEFAULT_DB, Subcommands, add_action, add_command, add_db, open_vocabulary
 from service.prompt_file import read_prompt
 
 _ID_HELP = "an ID, the start of one, or a name"
@@ -29,12 +29,7 @@ def register(commands: Subcommands) -> None:
     vocab = add_command(commands, "vocab", "publish, list and remove shared text")
     add_db(vocab)
     actions = vocab.add_subparsers(required=True, metavar="ACTION")
-
-    def action(name: str, summary: str, run: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
-        parser = add_command(actions, name, summary)
-        parser.add_argument("--db", metavar="FILE", default=argparse.SUPPRESS, help="the vocabulary")
-        parser.set_defaults(run=run)
-        return parser
+    action = partial(add_action, actions)
 
     parser = action("add", "publish files, all or none, and print their IDs", add)
     parser.add_argument("files", nargs="*", metavar="FILE", help="text; - is standard input")
