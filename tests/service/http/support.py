@@ -1,6 +1,7 @@
 """Calls as one user, waiting without timing, and the server as a real process."""
 
 import asyncio
+import os
 import re
 import subprocess
 import sys
@@ -69,7 +70,8 @@ def running(*arguments, program=("-m", "service")):
     """Yields the process, with its `url` and the `command` that it suggests."""
     command = [sys.executable, *program, "serve", "--port", "0", *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, cwd=Path(__file__).parents[3], text=True, **pipes) as process:
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("DEDUP_")}
+    with subprocess.Popen(command, cwd=Path(__file__).parents[3], text=True, env=environment, **pipes) as process:
         try:
             found = re.search(r"http://[\d.:]+", process.stdout.readline())
             assert found, process.stderr.read()

@@ -70,3 +70,4 @@ async def test_merging_runs_in_the_background_when_asked_and_shows_to_the_admin_
     await until(lambda: engine.stats().merged_tokens)
     texts = [await (await client.get("/metrics", headers=user.headers)).text() for user in (admin, acme)]
     assert ("dedup_merged_tokens 256.0" in texts[0], "merged" in texts[1]) == (True, False)
+    await client.close()  # Before the engine and its vocabulary close under the sweep.
