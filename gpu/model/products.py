@@ -1,9 +1,10 @@
-"""Matrix products from torch's own BLAS, in which a row gets the same bits whatever rows stand beside it.
+"""Matrix products from torch's own libraries, in which a row gets the same bits whatever rows stand beside it.
 
-A BLAS picks its order of sums by the shape of a call, and which shapes agree differs between libraries, processors and
-thread counts. So nothing is assumed: rows are padded to a count that has been shown, on this machine, to agree.
+A library picks its order of sums by the shape of a call, and which shapes agree differs between libraries, processors
+and thread counts. So nothing is assumed: rows are padded to a count that has been shown, on this machine, to agree.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch.nn.functional import linear, pad
 
 TILE = 8  # The fewest rows with which common libraries take their general path.
 _TRANSPOSED_TILE, _MOST_TRANSPOSED = 16, 48  # For so few rows, MKL is faster with the weights on the left.
+_ONEDNN_SIZES = (2, 24, 160)  # It is used only where it sums few rows and many alike.
 _DISTINCT_WEIGHT_ROWS = 61  # A prime, so that the pattern never lines up with a library's blocks.
 
 
@@ -28,13 +30,32 @@ class CheckedProducts:
         return torch.cat([call.multiply(part, weight) for part in rows.split(call.size)])
 
 
+def _blas(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return linear(rows, weight)
+
+
+def _blas_transposed(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return linear(weight, rows).T
+
+
+def _onednn(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """Takes two rows in the time that BLAS takes for one, and is no slower for many."""
+    result: torch.Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
+    return result
+
+
+def _has_onednn(weight: torch.Tensor) -> bool:
+    """In other types than float32, torch chooses it by itself."""
+    return weight.is_cpu and weight.dtype == torch.float32 and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
 class _Call(NamedTuple):
     size: int
-    transposed: bool = False
+    library: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = _blas
 
     def multiply(self, rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         padded = pad(rows, (0, 0, 0, self.size - len(rows)))  # The copy also fixes the alignment.
-        return (linear(weight, padded).T if self.transposed else linear(padded, weight))[: len(rows)].contiguous()
+        return self.library(padded, weight)[: len(rows)].contiguous()
 
 
 class _Trials:
@@ -54,23 +75,32 @@ class _Trials:
             return pad(torch.cat([half, sign * half[:, shuffled]], 1), (0, inputs % 2)).to(weight)
 
         self._rows, self._weight_rows = mirrored(TILE, -1), mirrored(_DISTINCT_WEIGHT_ROWS, 1)
-        self._agreeing: dict[_Call, bool] = {}
-        self._base, full = _Call(TILE), self._weight()
-        self._expected = self._base.multiply(self._rows, full)
+        if _has_onednn(weight):
+            self._compare_with(_Call(TILE, _onednn))
+            if all(self._agrees(_Call(size, _onednn)) for size in (TILE, *_ONEDNN_SIZES)):
+                return
+        self._compare_with(_Call(TILE))
         if not self._agrees(self._base):  # A row's place within a tile matters. Alone, it has only one.
-            self._base = _Call(1)
-            self._expected = torch.cat([self._base.multiply(row, full) for row in self._rows.split(1)])
-            self._agreeing.clear()
+            self._compare_with(_Call(1))
 
     def call_for(self, count: int) -> _Call:
         """Of the next of a few sizes above `count`, or else of the largest power of two that agrees."""
-        if TILE < count <= _MOST_TRANSPOSED and self._agrees(call := _Call(count + -count % _TRANSPOSED_TILE, True)):
+        library = self._base.library
+        if library is _onednn and count < TILE and self._agrees(call := _Call(max(count, 2), library)):
             return call
-        step = TILE if count <= 64 else 32 if count <= 512 else 128
-        call = _Call(1 if count <= 1 else count + -count % step)
+        transposed = _Call(count + -count % _TRANSPOSED_TILE, _blas_transposed)
+        if library is _blas and TILE < count <= _MOST_TRANSPOSED and self._agrees(transposed):
+            return transposed
+        step = TILE if count <= 128 else 16 if count <= 512 else 128
+        call = _Call(1 if count <= 1 else count + -count % step, library)
         while call != self._base and not self._agrees(call):
-            call = _Call(max(1 << (call.size - 1).bit_length() >> 1, self._base.size))
+            call = _Call(max(1 << (call.size - 1).bit_length() >> 1, self._base.size), library)
         return call
+
+    def _compare_with(self, base: _Call) -> None:
+        self._base, full = base, self._weight()
+        self._expected = torch.cat([base.multiply(part, full) for part in self._rows.split(base.size)])
+        self._agreeing: dict[_Call, bool] = {}
 
     def _agrees(self, call: _Call) -> bool:
         if call not in self._agreeing:
