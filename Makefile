@@ -27,10 +27,4 @@ lint: install
 	$(BIN)/lint-imports --no-cache
 
 bench: install
-	$(BIN)/python -m benchmarks.first_token
-	$(BIN)/python -m benchmarks.one_copy
-	$(BIN)/python -m benchmarks.next_turn
-	$(BIN)/python -m benchmarks.matching
-	$(BIN)/python -m benchmarks.reproducibility
-	$(BIN)/python -m benchmarks.plan_route
-	$(BIN)/python -m benchmarks.token_gap
+	$(BIN)/python -m benchmarks $(if $(DATA),--data '$(DATA)')

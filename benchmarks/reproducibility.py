@@ -1,8 +1,9 @@
 """What reproducible arithmetic costs, beside the same engine with the model's own layers."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,6 +31,16 @@ def serve(engine: Engine, requests: int, new: int, generated: int, round_number:
         pass
 
 
+def costs(model: Any, rounds: int) -> Iterator[str]:
+    engines = [Engine(model, kv_tokens=4096, reproducible=is_reproducible) for is_reproducible in (False, True)]
+    for engine in engines:
+        engine.generate(CONTEXT, tenant="a", max_tokens=1)
+    for title, workload in WORKLOADS.items():
+        cases = {str(number): partial(serve, engine, *workload) for number, engine in enumerate(engines)}
+        fast, reproducible = (seconds * 1000 for seconds in medians(cases, rounds).values())
+        yield f"{title:32}{fast:8,.1f} ms fast{reproducible:8,.1f} ms reproducible: {reproducible / fast:.2f}x"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
@@ -38,16 +49,8 @@ def main() -> None:
     options = parser.parse_args()
     dtype = torch.float32 if options.device == "cpu" else torch.bfloat16
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype).to(options.device)
-    engines = {
-        name: Engine(model, kv_tokens=4096, reproducible=name == "reproducible") for name in ("fast", "reproducible")
-    }
-    for engine in engines.values():
-        engine.generate(CONTEXT, tenant="a", max_tokens=1)
     print(f"{options.model}, {dtype}, {options.device}; {hardware()}; median of {options.rounds}")
-    for title, workload in WORKLOADS.items():
-        cases: dict[str, Callable[[int], None]] = {name: partial(serve, e, *workload) for name, e in engines.items()}
-        fast, reproducible = (seconds * 1000 for seconds in medians(cases, options.rounds).values())
-        print(f"{title:32}{fast:8,.0f} ms fast{reproducible:8,.0f} ms reproducible: {reproducible / fast:.2f}x")
+    print(*costs(model, options.rounds), sep="\n")
 
 
 if __name__ == "__main__":

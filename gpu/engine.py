@@ -7,7 +7,7 @@ from typing import Any, Self, Unpack
 import torch
 
 from dedup import Cord, DedupError, PromptError, Vocabulary, VocabularyError
-from dedup.blending import DEFAULT_REPAIR, TAIL
+from dedup.blending import DEFAULT_TOLERANCE, TAIL
 from dedup.catalog import Catalog
 from dedup.errors import is_number, require_int
 from dedup.identity import require_name
@@ -22,7 +22,7 @@ from gpu.intake import Intake, Order
 from gpu.jobs import PromptJob, WarmJob, Workshop
 from gpu.json_constraint import JsonConstraints
 from gpu.merging import Merger
-from gpu.model.batch import Batch
+from gpu.model.batch import Capacity
 from gpu.model.runner import ModelRunner
 from gpu.model.support import ModelSource, load_model
 from gpu.options import Options, PromptOptions, ReplyOptions
@@ -43,7 +43,8 @@ class Engine:
     """Serves one model to many tenants from one pool of `kv_tokens` slots.
 
     `model` is a Hugging Face name, a folder, or a loaded model, whose weights are shared and which stays usable.
-    `repair` is the share of newly moved tokens that `blend` recomputes. `step_tokens` is the budget of one pass.
+    `blend` recomputes moved tokens until it estimates the KL divergence from a full prefill to be within `tolerance`;
+    or else a fixed share `repair` of them. `step_tokens` is the budget of one pass.
     With `max_stall`, prefill makes a pass at most that many times longer for the requests that are decoding.
     `attention` is "triton" (the default on CUDA) or "torch". While `reproducible`, logits under "off" and "exact" are
     the same to the bit, cold or warm, alone or in any batch. Safe between threads, whose requests share passes.
@@ -58,18 +59,22 @@ class Engine:
         tokenizer: TokenizerSource | None = None,
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
-        repair: float = DEFAULT_REPAIR,
+        tolerance: float = DEFAULT_TOLERANCE,
+        repair: float | None = None,
         step_tokens: int | None = None,
         max_stall: float | None = None,
         attention: str | None = None,
         reproducible: bool = True,
+        cuda_graphs: bool = True,
     ) -> None:
         require_int("kv_tokens", kv_tokens, 2)
         if step_tokens is not None:
             require_int("step_tokens", step_tokens, 2 * TAIL)
         if max_stall is not None and not (is_number(max_stall) and max_stall > 1):
             raise DedupError(f"max_stall must be a number above 1, not {max_stall!r}")
-        if not is_number(repair) or not 0 <= repair <= 1:
+        if not is_number(tolerance) or not 0 < tolerance <= 1:
+            raise DedupError(f"tolerance must be above 0 and at most 1, not {tolerance!r}")
+        if repair is not None and not (is_number(repair) and 0 <= repair <= 1):
             raise DedupError(f"repair must be a share from 0 to 1, not {repair!r}")
         if not isinstance(vocabulary, Vocabulary | None):
             raise DedupError(f"vocabulary must be a Vocabulary, not {type(vocabulary).__name__}")
@@ -88,13 +93,13 @@ class Engine:
         runner = ModelRunner(loaded, kv_tokens, limit, attention, reproducible)
         store = BlockStore(kv_tokens)
         withdrawals = Withdrawals(self._catalog, store)
-        self._shop = Workshop(store, Builder(store), runner, withdrawals, limit, float(repair))
+        self._shop = Workshop(store, Builder(store), runner, withdrawals, limit, float(tolerance), repair)
         self._stop_tokens = _stop_tokens(loaded, loaded_tokenizer)
         self._constraints = JsonConstraints(self._encoder.tokenizer, id_count, self._stop_tokens)
 
         step_tokens = step_tokens or (512 if runner.device.type == "cpu" else 2048)
         max_running = min(MAX_RUNNING, step_tokens - TAIL)  # A probe always fits beside everyone's decoding.
-        batch = Batch(store.pool, step_tokens, max_running * limit, runner.group, runner.device)
+        batch = runner.new_batch(store.pool, Capacity(step_tokens, max_running, limit), cuda_graphs)
         self._scheduler = Scheduler(runner, batch, max_running, store.quota_of, Pacer(max_stall) if max_stall else None)
         self._driver = Driver(self._scheduler, withdrawals)
 

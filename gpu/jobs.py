@@ -10,13 +10,14 @@ import torch
 from dedup import DedupError
 from dedup.blending import TAIL
 from dedup.published import PublishedChunk
-from dedup.tokens import Tokens, true_runs
+from dedup.tokens import MIN_RUN, Tokens, true_runs
 from gpu.building import Build, Builder
+from gpu.echoes import echoes
 from gpu.errors import EngineError
 from gpu.intake import Order
 from gpu.layout import Layout, Limits, lay_out
 from gpu.model.runner import ModelRunner
-from gpu.repair import moved_positions, worst_first
+from gpu.repair import harm_of, moved_positions, within_tolerance, worst
 from gpu.replying import ReplyWriter
 from gpu.request import Request
 from gpu.results import MissReason, Prefill, Reply, Usage
@@ -37,7 +38,8 @@ class Workshop:
     runner: ModelRunner
     withdrawals: Withdrawals
     context_limit: int
-    repair: float
+    tolerance: float
+    repair: float | None
 
 
 class WarmJob:
@@ -109,12 +111,14 @@ class PromptJob:
             self._table[start : start + len(slots)] = slots
         for start, stop, chunk, source in layout.borrowed:
             self._table[start:stop] = builds[chunk].slots[source : source + stop - start]
-        literal = self._table == ABSENT
+        computed = self._table == ABSENT
 
         repaired, probed = yield from self._choose_repairs(layout, lease)
+        lease.waive(self._limits.repairs(layout.moved) - len(repaired))
+        computed[repaired] = True
         self._table[repaired] = lease.allocate(shop.store.pool.frame[self._table[repaired]])
         self._give_slots(np.flatnonzero(self._table[:count] == ABSENT), lease)
-        positions = np.union1d(np.flatnonzero(literal[:count]), repaired).astype(np.int32)
+        positions = np.flatnonzero(computed[:count]).astype(np.int32)
         logits = yield from self._compute(positions)
         cached = count - len(positions)
         usage = Usage(count, cached, cached - layout.exact, len(positions) + probed)
@@ -127,20 +131,22 @@ class PromptJob:
             yield from self._decode(self._writer, logits, lease)
             result = self._writer.reply(usage, miss_reason, layout.chunk_tokens())
         written = count + max(len(self.request.tokens) - 1, 0)
-        self._keep(layout, lease, written, history=true_runs(literal[:written]))
+        self._keep(layout, lease, written, history=true_runs(computed[:written]))
         return result
 
     def _choose_repairs(self, layout: Layout, lease: Lease) -> Generator[Work, None, tuple[Positions, int]]:
         """The newly moved positions to recompute, and how many tokens the probe took."""
         moved = moved_positions(layout.moves)
-        budget = self._limits.repairs(len(moved))
-        if budget in (0, len(moved)):
-            return moved[:budget], 0
+        most, is_fixed = self._limits.repairs(len(moved)), self._limits.repair is not None
+        if not most or (is_fixed and most == len(moved)):
+            return moved[:most], 0
         tail = np.arange(self._prompt_length - TAIL, self._prompt_length, dtype=np.int32)
         self._give_slots(tail, lease)
         mass = yield from self._compute(tail, probe=True)
         self._shop.store.pool.written[self._table[tail]] = False  # The probe saw no literals, so its KV is void.
-        return worst_first(layout.moves, mass.cpu().numpy())[:budget], TAIL
+        moves = layout.moves
+        harm = harm_of(moves, mass.cpu().numpy().sum(0))
+        return worst(moves, harm, most) if is_fixed else within_tolerance(moves, harm, self._shop.tolerance), TAIL
 
     def _decode(self, writer: ReplyWriter, logits: torch.Tensor, lease: Lease) -> Generator[Work, None, None]:
         for position in range(self._prompt_length, self.length + 1):
@@ -187,6 +193,8 @@ class PromptJob:
             own.blended.insert(self._tokens[:length], self._table[:length])
         if history is None:
             own.recent.add(self._order.prompt.tokens, blended=exact < length)
-        for start, stop in history or ():
-            own.history.add(self._tokens[start:stop], self._table[start:stop])
+        if runs := [slice(start, stop) for start, stop in history or () if stop - start >= MIN_RUN]:
+            repeats = echoes(self._tokens[:length])
+            for run in runs:
+                own.history.add(self._tokens[run], self._table[run], repeats[run])
         self._shop.store.enforce_quota(own.exact.share)

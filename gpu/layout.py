@@ -5,15 +5,24 @@ resident: other tenants' traffic decides that, so it must not show in a plan or 
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
-from dedup.blending import MIN_MOVE, TAIL
+import numpy as np
+
+from dedup.blending import MIN_MOVE, MIN_MOVED, TAIL
+from dedup.matching.scan import Match
 from dedup.published import PublishedChunk
+from gpu.echoes import first_sightings
 from gpu.intake import Order
+from gpu.repair import Move
 from gpu.store.block_store import TenantCache
+from gpu.store.history import ResidentRun
 from gpu.store.pool import Slots
+
+_MOST_ECHO_CHANGED = 0.4
 
 
 class Borrowed(NamedTuple):
@@ -36,10 +45,11 @@ class Owned(NamedTuple):
 class Limits:
     capacity: int
     context: int
-    repair: float
+    repair: float | None  # A fixed share. Without one, the probe decides, and may ask for all.
 
     def repairs(self, moved: int) -> int:
-        return math.ceil(moved * self.repair)
+        """At most."""
+        return moved if self.repair is None else math.ceil(moved * self.repair)
 
 
 @dataclass
@@ -48,12 +58,12 @@ class Layout:
     inherited: int = 0  # That, and what follows it on an earlier blended path.
     owned: list[Owned] = field(default_factory=list)
     borrowed: list[Borrowed] = field(default_factory=list)
-    moves: list[tuple[int, int]] = field(default_factory=list)  # The (start, stop) of what is newly moved.
+    moves: list[Move] = field(default_factory=list)
     builds: dict[PublishedChunk, int] = field(default_factory=dict)  # How much of each built form is needed.
 
     @property
     def moved(self) -> int:
-        return sum(stop - start for start, stop in self.moves)
+        return sum(move.stop - move.start for move in self.moves)
 
     def chunk_tokens(self) -> dict[str, int]:
         counts = dict.fromkeys((chunk.id for chunk in self.builds), 0)
@@ -67,7 +77,7 @@ class Layout:
 
     def exact_until(self, length: int) -> int:
         """How much of a sequence of `length` tokens has seen nothing approximate."""
-        return self.exact if self.inherited > self.exact else min(self.moves, default=(length,))[0]
+        return self.exact if self.inherited > self.exact else min((m.start for m in self.moves), default=length)
 
 
 def lay_out(order: Order, own: TenantCache, length: int, limits: Limits) -> Layout:
@@ -85,38 +95,72 @@ def lay_out(order: Order, own: TenantCache, length: int, limits: Limits) -> Layo
         inherited = own.blended.lookup(reusable)[layout.exact :]
         layout.owned.append(Owned(layout.exact, inherited))
         layout.inherited += len(inherited)
-        _add_moves(layout, order, own, limits.capacity - length, limits)
+        moving = replace(layout, owned=[*layout.owned], borrowed=[*layout.borrowed], moves=[], builds={**layout.builds})
+        _add_moves(moving, order, own, limits.capacity - length, limits)
+        if moving.moved >= MIN_MOVED or limits.repair is not None:
+            return moving
     return layout
 
 
 def _add_moves(layout: Layout, order: Order, own: TenantCache, spare: int, limits: Limits) -> None:
+    """A tenant's own copy of a text is the closer one, unless it stood as a repeat and now does not, or the reverse."""
+    runs = own.history.match(order.prompt, layout.inherited, len(order.prompt))
+    if not runs and not order.matches:
+        return
+    placer = _Placer(layout, first_sightings(order.prompt.tokens), spare, limits)
+    alike = [run for run in runs if placer.echo_changed(run, run.start, run.stop).mean() < _MOST_ECHO_CHANGED]
+    end = len(order.prompt) - TAIL
+    for matches, place in ((alike, placer.own), (order.matches, placer.published), (runs, placer.own)):
+        for part in list(_within_gaps(matches, layout.moves, layout.inherited, end)):
+            place(*part)
+        layout.moves.sort(key=lambda move: move.start)
+
+
+class _Placer:
     """A move costs slots beyond the prompt's own: its chunk up to the match's end, and its repairs."""
-    end, moved = len(order.prompt) - TAIL, 0
-    counted: dict[PublishedChunk, int] = {}
-    for match in order.matches:
-        start = max(match.start, layout.inherited, match.start + match.chunk.built_from - match.offset)
-        count = min(match.stop, end) - start
-        source = match.chunk.built_position(match.offset + start - match.start)
-        growth = max(source + count - counted.get(match.chunk, 0), 0)
-        if count >= MIN_MOVE and source + count <= limits.context:
-            left = spare - growth + count
-            if left >= limits.repairs(moved + count):
-                layout.borrow(Borrowed(start, start + count, match.chunk, source))
-                layout.moves.append((start, start + count))
-                counted[match.chunk] = counted.get(match.chunk, 0) + growth
-                spare, moved = left, moved + count
 
-    for low, high in list(_gaps(layout.moves, layout.inherited, len(order.prompt))):
-        for found in own.history.match(order.prompt, low, high):
-            count = min(found.stop, end) - found.start
-            if count >= MIN_MOVE and spare >= limits.repairs(moved + count):
-                layout.owned.append(Owned(found.start, found.chunk.slots[found.offset : found.offset + count]))
-                layout.moves.append((found.start, found.start + count))
-                moved += count
+    def __init__(self, layout: Layout, sightings: np.ndarray, spare: int, limits: Limits) -> None:
+        self._layout, self._sightings, self._spare, self._limits = layout, sightings, spare, limits
+        self._moved = 0
+        self._counted: dict[PublishedChunk, int] = {}
+
+    def echo_changed(self, match: Match[ResidentRun], start: int, stop: int) -> np.ndarray:
+        there = match.chunk.echoes[match.offset + start - match.start :][: stop - start]
+        changed: np.ndarray = there != (self._sightings[start:stop] < np.arange(start, stop))
+        return changed
+
+    def own(self, match: Match[ResidentRun], start: int, stop: int) -> None:
+        if self._takes(stop - start, 0):
+            slots = match.chunk.slots[match.offset + start - match.start :][: stop - start]
+            self._layout.owned.append(Owned(start, slots))
+            self._layout.moves.append(Move(start, stop, match.start, True, self.echo_changed(match, start, stop)))
+
+    def published(self, match: Match[PublishedChunk], start: int, stop: int) -> None:
+        chunk = match.chunk
+        start = max(start, match.start + chunk.built_from - match.offset)
+        count, source = stop - start, chunk.built_position(match.offset + start - match.start)
+        growth = max(source + count - self._counted.get(chunk, 0), 0)
+        if source + count <= self._limits.context and self._takes(count, growth - count):
+            self._counted[chunk] = self._counted.get(chunk, 0) + growth
+            self._layout.borrow(Borrowed(start, stop, chunk, source))
+            self._layout.moves.append(Move(start, stop, match.start, False, self._sightings[start:stop] < match.start))
+
+    def _takes(self, count: int, slots: int) -> bool:
+        if count < MIN_MOVE or self._spare - slots < self._limits.repairs(self._moved + count):
+            return False
+        self._spare, self._moved = self._spare - slots, self._moved + count
+        return True
 
 
-def _gaps(ranges: list[tuple[int, int]], start: int, stop: int) -> Iterator[tuple[int, int]]:
-    for low, high in ranges:
-        yield start, low
-        start = high
-    yield start, stop
+def _within_gaps(
+    matches: Sequence[Match[Any]], taken: Sequence[Move], start: int, stop: int
+) -> Iterator[tuple[Match[Any], int, int]]:
+    """The parts of ascending matches that lie in `start:stop` and in none of the ascending moves."""
+    gaps = deque(zip([start, *(move.stop for move in taken)], [*(move.start for move in taken), stop], strict=True))
+    for match in matches:
+        while gaps and gaps[0][1] <= match.start:
+            gaps.popleft()
+        for low, high in gaps:
+            if low >= match.stop:
+                break
+            yield match, max(low, match.start), min(high, match.stop)

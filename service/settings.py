@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from pydantic_core import ErrorDetails
 
 from dedup import DedupError
+from dedup.blending import DEFAULT_TOLERANCE
 from dedup.files import read_text
 from dedup.identity import require_name
 from service.commands.options import DEFAULT_DB, DEFAULT_MODEL
@@ -70,6 +71,8 @@ class Settings(BaseModel):
     device: Name | None = None
     dtype: Name | None = None
     reproducible: bool = True
+    cuda_graphs: bool = True
+    tolerance: Annotated[float, Field(gt=0, le=1)] = DEFAULT_TOLERANCE
     merge_seconds: Seconds = 0
     tenant_header: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] | None = None
     max_body_bytes: Positive = 8 * 2**20

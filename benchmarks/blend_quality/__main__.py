@@ -1,56 +1,57 @@
-"""Divergence from a full prefill on known replies, and tokens computed beside an isolated prefix cache."""
+"""Divergence from a full prefill against all tokens computed: our rule, and the baselines at equal work."""
 
 import argparse
-import tempfile
+import json
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.blend_quality.rules import RULES
-from benchmarks.blend_quality.workloads import conversations, questions
-from benchmarks.common import MODEL
-from dedup import Vocabulary
-from gpu import Engine
-from gpu.divergence import Divergence, mean_with_interval, reply_logprobs
+from benchmarks.blend_quality.rules import BASELINES
+from benchmarks.blend_quality.summary import Trial, lines
+from benchmarks.blend_quality.trials import Trials, equal_share
+from benchmarks.blend_quality.workloads import WORKLOADS
+from benchmarks.blend_quality.workloads.case import Source
+from dedup.blending import DEFAULT_TOLERANCE
 
-KV_TOKENS = 16_384
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="JSON Lines with tenant, prompt or messages, and response; or XQuAD")
-    parser.add_argument("--tenants", type=int, nargs=2, default=(4, 9), metavar=("FROM", "TO"), help="in name order")
-    parser.add_argument("--try", dest="trials", nargs="+", default=[f"{r}:0.15" for r in RULES], metavar="RULE:SHARE")
+    parser.add_argument("data", type=Path, help="a folder with traffic/ and qa/")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--tolerances", nargs="+", type=float, default=[DEFAULT_TOLERANCE])
+    parser.add_argument(
+        "--baselines", nargs="*", choices=BASELINES, default=list(BASELINES), help="at the first's work"
+    )
+    parser.add_argument("--prompts", type=int, help="only the first so many")
+    parser.add_argument("--tuning", action="store_true", help="the split that our rule was fitted on")
     parser.add_argument("--model", default=MODEL)
-    options = parser.parse_args()
+    parser.add_argument("--out", type=Path, help="a folder for each workload's results, which the chart reads")
+    options = parser.parse_args(arguments)
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-    tokenizer = AutoTokenizer.from_pretrained(options.model, model_max_length=10**9)
-    workload = conversations if ".jsonl" in options.data.suffixes else questions
-    with tempfile.TemporaryDirectory() as folder, Vocabulary(db := Path(folder, "dedup.db")) as vocabulary:
-        cases = list(workload(options.data, slice(*options.tenants), tokenizer, db))
-        isolated, references, baseline = Engine(model, kv_tokens=KV_TOKENS), [], 0
-        for case in cases:
-            state = isolated.prefill(case.prompt, tenant=case.tenant)
-            baseline += state.usage.computed_tokens
-            references.append(reply_logprobs(model, state, case.reply))
-        print(f"{options.model}; {options.data.name}: {len(cases)} prompts, {baseline:,} tokens in isolation")
-        for trial in options.trials:
-            rule, _, share = trial.partition(":")
-            engine, scores, computed = Engine(model, vocabulary, kv_tokens=KV_TOKENS, repair=float(share)), [], 0
-            for case, reference in zip(cases, references, strict=True):
-                with RULES[rule]():
-                    state = engine.prefill(case.prompt, tenant=case.tenant, reuse="blend")
-                computed += state.usage.computed_tokens
-                scores.append(Divergence.between(reference, reply_logprobs(model, state, case.reply)))
-            kl, low, high = mean_with_interval([score.kl for score in scores], [case.tenant for case in cases])
-            print(
-                f"{trial:16}{baseline / computed:.2f}x fewer, "
-                f"{baseline / (computed + engine.stats().built_tokens):.2f}x with builds; "
-                f"KL {kl:.3f} ({low:.3f} to {high:.3f}); top-1 {np.mean([score.agreement for score in scores]):.1%}",
-                flush=True,
-            )
+    model.to("cuda" if torch.cuda.is_available() else "cpu")
+    source = Source(options.data, AutoTokenizer.from_pretrained(options.model, model_max_length=10**9), options.tuning)
+    for name in options.workloads:
+        print(f"{name}, {options.model}", flush=True)
+        workload = WORKLOADS[name](source)
+        trials, done = Trials(model, replace(workload, cases=workload.cases[: options.prompts])), []
+        first, *others = options.tolerances
+        _report(trials.run("ours", first), done, name, options.out)
+        for rule in options.baselines:
+            _report(trials.run(rule, equal_share(done[0])), done, name, options.out)
+        for tolerance in others:
+            _report(trials.run("ours", tolerance), done, name, options.out)
+
+
+def _report(trial: Trial, done: list[Trial], name: str, out: Path | None) -> None:
+    done.append(trial)
+    print(*(f"  {line}" for line in lines(trial, done[0])), sep="\n", flush=True)
+    if out:
+        out.mkdir(parents=True, exist_ok=True)
+        (out / f"quality-{name}.json").write_text(json.dumps(done))
 
 
 if __name__ == "__main__":

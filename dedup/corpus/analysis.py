@@ -9,7 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from dedup.blending import DEFAULT_REPAIR
+from dedup.blending import TYPICAL_REPAIR
 from dedup.corpus import advice, figures
 from dedup.corpus.mining.candidates import Candidate, mine, name_known_texts
 from dedup.corpus.mining.difference import difference
@@ -46,7 +46,7 @@ class Settings:
     reading: ReadOptions = field(default_factory=ReadOptions)
     min_tenants: int = 3
     budget_tokens: int | None = None
-    repair: float = DEFAULT_REPAIR
+    repair: float = TYPICAL_REPAIR
     model: ModelSize | None = None
     price: float | None = None  # Of a million tokens computed.
     existing: Sequence[Chunk] | None = None  # The public chunks of today's vocabulary.

@@ -7,10 +7,13 @@ import triton
 
 from dedup import DedupError
 from gpu.kernels import attention_programs as programs
+from gpu.kernels import rotary
 from gpu.model.attention import Layer
 from gpu.model.batch import TILE_ROWS, Batch
 
 SPLIT = 4096  # Keys in one partial sum. Scratch is tokens * heads * splits * dim floats, bounded by the step's budget.
+# For each key head. Too few programs take several tasks each, and too many end at once: only the time changes.
+_LIKELY_SEQUENCES, _MOST_PROGRAMS, _MOST_MASS_PROGRAMS = 16, 1024, 64
 
 
 def require_runnable(device: torch.device) -> None:
@@ -36,13 +39,19 @@ def constants(heads: int, layer: Layer) -> dict[str, Any]:
         "KEYS": 64 if row_bytes <= 256 else 32 if row_bytes <= 512 else 16,
         "num_stages": 3 if row_bytes <= 256 else 1,
         "num_warps": 4 if width <= 128 else 8,
+        "enable_fp_fusion": False,  # Or the compiler could round the masked and the unmasked loop differently.
     }
 
 
 class TritonAttention:
+    """What it launches follows from the count of rows alone if the batch is padded, as a CUDA graph needs."""
+
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
-        self._splits = triton.cdiv(max(len(sequence.table) for sequence in batch.sequences), SPLIT)
+        self._splits = triton.cdiv(batch.longest, SPLIT)
+
+    def store(self, keys: torch.Tensor, values: torch.Tensor, layer: Layer) -> None:
+        rotary.store(keys, values, layer, self._batch)
 
     def __call__(self, queries: torch.Tensor, layer: Layer) -> torch.Tensor:
         queries = queries.to(layer.keys.dtype).contiguous()
@@ -50,33 +59,24 @@ class TritonAttention:
         tokens, heads, dim = queries.shape
         fixed = constants(heads, layer)
         kv_heads, width = fixed["KV_HEADS"], fixed["WIDTH"]
-        positions = batch.positions.filled
-        tables = (
-            layer.rotary.cos,
-            layer.rotary.sin,
-            positions,
-            batch.tiles.filled,
-            batch.spans.filled,
-            batch.cells.filled,
-        )
+        positions = batch.positions.whole
+        tables = [layer.rotary.cos, layer.rotary.sin, positions]
+        tables += [table.whole for table in (batch.tiles, batch.spans, batch.cells, batch.sizes)]
 
         parts = queries.new_empty((tokens, heads, splits, width), dtype=torch.float32)
         part_lse = queries.new_empty((tokens, heads, splits), dtype=torch.float32)
         lse = queries.new_empty((tokens, heads), dtype=torch.float32)
         output = torch.empty_like(queries)
-        programs.partial_sums[batch.tiles.length, kv_heads, splits](
+        likely_tiles = max(triton.cdiv(tokens, batch.tile_tokens), min(tokens, _LIKELY_SEQUENCES))
+        programs.partial_sums[kv_heads, min(likely_tiles * splits, _MOST_PROGRAMS)](
             queries, layer.keys, layer.values, *tables, parts, part_lse, layer.scale, splits, SPLIT=SPLIT, **fixed
         )
         programs.combine[(tokens,)](
             parts, part_lse, positions, output, lse, splits, heads, triton.next_power_of_2(heads), dim, width, SPLIT
         )
-
-        for sequence in batch.sequences:
-            if sequence.mass is not None:
-                length, tiles = len(sequence.table), sequence.tiles
-                mass = queries.new_empty((kv_heads, length), dtype=torch.float32)
-                programs.attention_mass[triton.cdiv(length, fixed["KEYS"]), kv_heads](
-                    queries, layer.keys, *tables, lse, mass, layer.scale, tiles.start, tiles.stop, length, **fixed
-                )
-                sequence.mass.add_(mass.sum(0))
+        if batch.probes.length or batch.is_padded:
+            mass = batch.mass
+            programs.attention_mass[kv_heads, min(triton.cdiv(batch.longest, fixed["KEYS"]), _MOST_MASS_PROGRAMS)](
+                queries, layer.keys, *tables, batch.probes.whole, lse, mass, layer.scale, mass.stride(0), **fixed
+            )
         return output

@@ -1,30 +1,93 @@
 """Launches products and norms whose order of sums follows the model alone, and never the batch."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import triton
 
 from gpu.kernels import dense_programs
+from gpu.kernels.tiling import PLAIN, Tiling, TunedTilings
+
+TUNED_FROM = 2**20  # Weights. A smaller product takes no longer than its launch.
 
 
-def product_constants(weight: torch.Tensor) -> dict[str, Any]:
-    outputs, inputs = weight.shape
-    tiles = {"ROWS": 64, "COLUMNS": 128, "STEP": 128 // weight.element_size()}
-    return {"INPUTS": inputs, "OUTPUTS": outputs, **tiles, "num_stages": 4, "num_warps": 4}
+@dataclass(frozen=True)
+class Kind:
+    """What the product's program is compiled for, but for its tiling."""
+
+    inputs: int
+    outputs: int
+    dtype: torch.dtype
+    others: int = 0
+    gated: bool = False
+    adds: bool = False
+
+    def constants(self, tiling: Tiling) -> dict[str, Any]:
+        return {
+            "INPUTS": self.inputs,
+            "OUTPUTS": self.outputs,
+            "OTHERS": self.others,
+            "GATED": self.gated,
+            "ADDS": self.adds,
+            "ROWS": tiling.rows,
+            "COLUMNS": tiling.columns,
+            "STEP": tiling.step_bytes // self.dtype.itemsize,
+            "num_stages": tiling.stages,
+            "num_warps": tiling.warps,
+        }
+
+
+class KernelProducts:
+    """Each takes rows as [count, inputs] and weights as [outputs, inputs]."""
+
+    def __init__(self) -> None:
+        self._tuned: dict[Kind, TunedTilings] = {}
+
+    def __call__(self, rows: torch.Tensor, weight: torch.Tensor, added: torch.Tensor | None = None) -> torch.Tensor:
+        return self._run(rows, [weight] * 3, added, adds=added is not None)
+
+    def gated(self, rows: torch.Tensor, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+        """SiLU of the first product, times the second."""
+        return self._run(rows, [gate, up, up], None, gated=True)
+
+    def side_by_side(self, rows: torch.Tensor, weights: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Three products in one launch, of which the last two have one shape. They are views of one tensor."""
+        joined = self._run(rows, weights, None, others=len(weights[1]))
+        return list(joined.split([len(weight) for weight in weights], 1))
+
+    def _run(
+        self, rows: torch.Tensor, weights: list[torch.Tensor], added: torch.Tensor | None, **form: Any
+    ) -> torch.Tensor:
+        kind, tiling = Kind(rows.shape[1], len(weights[0]), rows.dtype, **form), PLAIN
+        if _is_worth_tuning(weights[0]):
+            if kind not in self._tuned:
+                self._tuned[kind] = TunedTilings(lambda trial, how: _launch(kind, how, trial, weights), weights[0])
+            tiling = self._tuned[kind].for_rows(len(rows))
+        return _launch(kind, tiling, rows, weights, added)
+
+
+def _is_worth_tuning(weight: torch.Tensor) -> bool:
+    return weight.is_cuda and weight.numel() >= TUNED_FROM
+
+
+def _launch(
+    kind: Kind, tiling: Tiling, rows: torch.Tensor, weights: list[torch.Tensor], added: torch.Tensor | None = None
+) -> torch.Tensor:
+    result = rows.new_empty((len(rows), kind.outputs + 2 * kind.others))
+    if added is None:
+        added = result.zero_() if kind.adds else result
+    if len(rows):
+        columns = triton.cdiv(kind.outputs, tiling.columns) + 2 * triton.cdiv(kind.others, tiling.columns)
+        operands = (tensor.contiguous() for tensor in (rows, *weights, added))
+        dense_programs.product[triton.cdiv(len(rows), tiling.rows), columns](
+            *operands, result, len(rows), **kind.constants(tiling)
+        )
+    return result
 
 
 def norm_constants(dim: int, is_gemma: bool) -> dict[str, Any]:
     return {"DIM": dim, "WIDTH": triton.next_power_of_2(dim), "IS_GEMMA": is_gemma, "num_stages": 1, "num_warps": 4}
-
-
-def product(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """[count, inputs] times the transpose of [outputs, inputs]."""
-    fixed, result = product_constants(weight), rows.new_empty((len(rows), len(weight)))
-    if len(rows):
-        grid = triton.cdiv(len(rows), fixed["ROWS"]), triton.cdiv(len(weight), fixed["COLUMNS"])
-        dense_programs.product[grid](rows.contiguous(), weight.contiguous(), result, len(rows), **fixed)
-    return result
 
 
 def rms_norm(x: torch.Tensor, weight: torch.Tensor, epsilon: float, is_gemma: bool) -> torch.Tensor:

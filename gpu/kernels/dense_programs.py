@@ -1,29 +1,56 @@
 # mypy: ignore-errors
-# ruff: noqa: ANN001, ANN201
+# ruff: noqa: ANN001, ANN201, ANN202
 """The Triton programs of products and norms. One program does all of an element's sum, in a fixed order."""
 
 import triton
 import triton.language as tl
 
 
+@triton.jit
+def _sums(X, W, row, column, count, outputs, INPUTS: tl.constexpr, STEP: tl.constexpr):
+    """Rounded to the model's type, as a product of its own would be."""
+    total = tl.zeros([row.shape[0], column.shape[1]], tl.float32)
+    inner = tl.arange(0, STEP)
+    x_at, w_at = X + row * INPUTS + inner[None, :], W + column * INPUTS + inner[:, None]
+    for first in range(0, INPUTS, STEP):
+        has_x, has_w = row < count, column < outputs
+        if INPUTS % STEP:
+            has_x, has_w = has_x & (first + inner < INPUTS)[None, :], has_w & (first + inner < INPUTS)[:, None]
+        x, w = tl.load(x_at + first, mask=has_x, other=0.0), tl.load(w_at + first, mask=has_w, other=0.0)
+        total = tl.dot(x, w, total, input_precision="ieee")
+    return total.to(X.dtype.element_ty)
+
+
 # fmt: off
 @triton.jit(do_not_specialize=["count"])
 def product(
-    X, W, OUT, count,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
+    X, W, SECOND, THIRD, ADDED, OUT, count,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, OTHERS: tl.constexpr, GATED: tl.constexpr, ADDS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
 ):
     # fmt: on
-    """Grid (tiles of rows, tiles of columns). Rows vary fastest, so that programs which run together share weights."""
+    """Grid (tiles of rows, tiles of columns). Rows vary fastest, so that programs which run together share weights.
+
+    With OTHERS, that many columns from each of SECOND and THIRD follow those from W.
+    """
+    tile, outputs, before = tl.program_id(1), OUTPUTS, 0
+    if OTHERS:
+        own, other = (OUTPUTS + COLUMNS - 1) // COLUMNS, (OTHERS + COLUMNS - 1) // COLUMNS
+        if tile >= own + other:
+            W, tile, outputs, before = THIRD, tile - own - other, OTHERS, OUTPUTS + OTHERS
+        elif tile >= own:
+            W, tile, outputs, before = SECOND, tile - own, OTHERS, OUTPUTS
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-    column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
-    total = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for first in range(0, INPUTS, STEP):
-        inner = first + tl.arange(0, STEP)
-        real = inner < INPUTS
-        x = tl.load(X + row * INPUTS + inner[None, :], mask=(row < count) & real[None, :], other=0.0)
-        w = tl.load(W + column * INPUTS + inner[:, None], mask=(column < OUTPUTS) & real[:, None], other=0.0)
-        total = tl.dot(x, w, total, input_precision="ieee")
-    tl.store(OUT + row * OUTPUTS + column, total.to(OUT.dtype.element_ty), mask=(row < count) & (column < OUTPUTS))
+    column = (tile * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
+    result = _sums(X, W, row, column, count, outputs, INPUTS, STEP)
+    if GATED:
+        up = _sums(X, SECOND, row, column, count, outputs, INPUTS, STEP)
+        gate = result.to(tl.float32)
+        result = gate * tl.sigmoid(gate) * up.to(tl.float32)
+    at, real = row * (OUTPUTS + 2 * OTHERS) + before + column, (row < count) & (column < outputs)
+    if ADDS:
+        result = result.to(tl.float32) + tl.load(ADDED + at, mask=real, other=0.0).to(tl.float32)
+    tl.store(OUT + at, result.to(OUT.dtype.element_ty), mask=real)
 
 
 @triton.jit

@@ -25,7 +25,10 @@ class Layer:
 
 
 class CordAttention(Protocol):
-    """Made once for each pass, and called for each layer after the pass's keys and values are in their cells."""
+    """Made once for each pass."""
+
+    def store(self, keys: torch.Tensor, values: torch.Tensor, layer: Layer) -> None:
+        """Write the pass's cells. A repaired key is stored in its span's frame, so that the span stays whole."""
 
     def __call__(self, queries: torch.Tensor, layer: Layer) -> torch.Tensor:
         """Causal attention from and to [tokens, heads, dim]. A token's bits don't depend on the rest of the pass."""

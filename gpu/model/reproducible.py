@@ -19,9 +19,9 @@ def make_reproducible(model: Any, with_kernels: bool) -> None:
     product: Product = CheckedProducts()
     norm: Norm | None = None
     if with_kernels:
-        from gpu.kernels import dense
+        from gpu.kernels.dense import KernelProducts, rms_norm
 
-        product, norm = dense.product, dense.rms_norm
+        product, norm = KernelProducts(), rms_norm
 
     def replacement(name: str, module: nn.Module) -> nn.Module | None:
         kind = type(module).__name__
@@ -41,6 +41,10 @@ def make_reproducible(model: Any, with_kernels: bool) -> None:
         for name, child in list(parent.named_children()):
             setattr(parent, name, replacement(name, child) or child)
         pending += parent.children()
+    if with_kernels:
+        from gpu.kernels.fused_layer import fuse_layers
+
+        fuse_layers(model)
 
 
 class _Linear(nn.Module):

@@ -1,7 +1,7 @@
 """Calls the model on a batch, with its keys and values in the pool."""
 
-from contextlib import nullcontext
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,14 @@ import torch
 from transformers import AttentionInterface, DynamicCache
 
 from dedup import DedupError
-from gpu.model.attention import CordAttention, Layer, choose_attention, default_attention
-from gpu.model.batch import Batch
+from gpu.model.attention import choose_attention, default_attention
+from gpu.model.batch import Batch, Capacity
+from gpu.model.cord_pass import CordPass, cord_attention
+from gpu.model.graphs import Graphs
 from gpu.model.reproducible import make_reproducible
 from gpu.model.rotary import layer_rotaries, turn
-from gpu.store.pool import Cells, Positions
+from gpu.model.support import EXPERT_TYPES
+from gpu.store.pool import Cells, Positions, SlotPool
 
 ATTENTION_NAME = "token_dedup_cord"
 
@@ -24,12 +27,13 @@ class ModelRunner:
     def __init__(self, model: Any, cells: int, context_limit: int, attention: str | None, reproducible: bool) -> None:
         config = model.config
         self.device: torch.device = model.device
-        self.group = config.num_attention_heads // config.num_key_value_heads
         self._model = model
         attention = default_attention(self.device) if attention is None else attention
         self._attention = choose_attention(attention, self.device)
+        self._has_kernels = attention == "triton"
+        self._graphs: Graphs | None = None
         if reproducible:
-            make_reproducible(model, with_kernels=attention == "triton")
+            make_reproducible(model, self._has_kernels)
         self.rotaries = layer_rotaries(model, context_limit)
         dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         shape = (config.num_hidden_layers, cells + 1, config.num_key_value_heads, dim)
@@ -40,22 +44,27 @@ class ModelRunner:
             size = cells * self.bytes_per_token / 2**30
             raise DedupError(f"kv_tokens={cells:,} needs {size:,.1f} GiB, which {self.device} can't give") from error
         self.keys[:, -1] = self.values[:, -1] = 0
-        AttentionInterface.register(ATTENTION_NAME, _cord_attention)
+        AttentionInterface.register(ATTENTION_NAME, cord_attention)
         config._attn_implementation = ATTENTION_NAME
+
+    def new_batch(self, pool: SlotPool, capacity: Capacity, with_graphs: bool) -> Batch:
+        """The batch for all later passes. Experts follow the data, so a model with them can't be recorded."""
+        config = self._model.config
+        batch = Batch(pool, capacity, config.num_attention_heads, config.num_key_value_heads, self.device)
+        if with_graphs and self._has_kernels and _can_record(self.device) and config.model_type not in EXPERT_TYPES:
+            with torch.inference_mode(), self._on_device():
+                logits = self.keys.new_empty((capacity.sequences, config.vocab_size))
+                self._graphs = Graphs(batch, partial(self._forward, batch), logits)
+        return batch
 
     def run(self, batch: Batch) -> torch.Tensor:
         """Write the batch's KV, and return the logits of its `logit_rows`."""
-        batch.upload()
-        # Triton launches on the current device, whichever holds the tensors.
-        with torch.inference_mode(), torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
-            logits: torch.Tensor = self._model(
-                input_ids=batch.tokens.filled[None],
-                position_ids=batch.positions.filled[None],
-                use_cache=False,
-                logits_to_keep=batch.logit_rows.filled,
-                return_dict=True,
-                cord_pass=_Pass(self, batch, self._attention(batch)),
-            ).logits[0]
+        with torch.inference_mode(), self._on_device():
+            if self._graphs:
+                logits = self._graphs.run()
+            else:
+                batch.upload()
+                logits = self._forward(batch)
         batch.mark_written()
         return logits
 
@@ -75,35 +84,21 @@ class ModelRunner:
             cache.update(keys.transpose(0, 1)[None], self.values[index][cells].transpose(0, 1)[None], index)
         return cache
 
+    def _forward(self, batch: Batch) -> torch.Tensor:
+        logits: torch.Tensor = self._model(
+            input_ids=batch.tokens.filled[None],
+            position_ids=batch.positions.filled[None],
+            use_cache=False,
+            logits_to_keep=batch.logit_rows.filled,
+            return_dict=True,
+            cord_pass=CordPass(self.keys, self.values, self.rotaries, self._attention(batch)),
+        ).logits[0]
+        return logits
 
-@dataclass(frozen=True)
-class _Pass:
-    """Reaches each layer as a keyword argument of the model, so no state is global."""
-
-    runner: ModelRunner
-    batch: Batch
-    attention: CordAttention
+    def _on_device(self) -> AbstractContextManager[object]:
+        """Triton launches on the current device, whichever holds the tensors."""
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
 
 
-def _cord_attention(
-    module: Any,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: None,
-    *,
-    cord_pass: _Pass,
-    scaling: float,
-    sliding_window: int | None = None,
-    softcap: float | None = None,
-    **_: Any,
-) -> tuple[torch.Tensor, None]:
-    """The attention function of `transformers`: from [1, heads, tokens, dim] to [1, tokens, heads, dim]."""
-    runner, batch, index = cord_pass.runner, cord_pass.batch, module.layer_idx
-    layer = Layer(runner.keys[index], runner.values[index], runner.rotaries[index], scaling, sliding_window, softcap)
-    keys = key[0].transpose(0, 1)
-    if batch.writes_shifted:  # A repaired key is stored in its span's frame, so that the span stays whole.
-        keys = turn(keys, layer.rotary.angles(-batch.write_shifts.filled))
-    layer.keys.index_copy_(0, batch.write_cells.filled, keys.to(layer.keys.dtype))
-    layer.values.index_copy_(0, batch.write_cells.filled, value[0].transpose(0, 1))
-    return cord_pass.attention(query[0].transpose(0, 1), layer)[None], None
+def _can_record(device: torch.device) -> bool:
+    return device.type == "cuda"

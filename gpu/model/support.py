@@ -27,6 +27,7 @@ MODEL_TYPES = (
     "qwen3",
     "qwen3_moe",
 )
+EXPERT_TYPES = ("mixtral", "qwen3_moe")
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 

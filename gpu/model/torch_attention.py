@@ -25,6 +25,13 @@ class TorchAttention:
         self._batch = batch
         self._views: dict[int | None, list[_View]] = {}  # By window: layers of one kind share their masks.
 
+    def store(self, keys: torch.Tensor, values: torch.Tensor, layer: Layer) -> None:
+        batch = self._batch
+        if batch.writes_shifted:
+            keys = turn(keys, layer.rotary.angles(-batch.write_shifts.filled))
+        layer.keys.index_copy_(0, batch.write_cells.filled, keys.to(layer.keys.dtype))
+        layer.values.index_copy_(0, batch.write_cells.filled, values)
+
     def __call__(self, queries: torch.Tensor, layer: Layer) -> torch.Tensor:
         if layer.window not in self._views:
             group = queries.shape[1] // layer.keys.shape[1]
@@ -116,9 +123,9 @@ class _View:
         output[tile.rows].view(grouped.shape).copy_(result)
 
         if self._mass is not None:
-            paid = _scores(padded, keys, tile.mask, layer)[:, :, :real].softmax(-1).sum((0, 1, 2))
-            target = self._mass[self._low :][tile.keys]
-            target += paid[: len(target)]
+            paid = _scores(padded, keys, tile.mask, layer)[:, :, :real].softmax(-1).sum((1, 2))
+            target = self._mass[:, self._low :][:, tile.keys]
+            target += paid[:, : target.shape[1]]
 
 
 def _first_key(position: int, window: int | None) -> int:

@@ -13,7 +13,7 @@ from dedup.tokens import Tokens
 from gpu.errors import StoreError
 from gpu.store.eviction import Picker, evict, trim
 from gpu.store.history import ResidentHistory
-from gpu.store.pool import Positions, SlotMask, SlotPool, Slots, no_slots
+from gpu.store.pool import Positions, SlotMask, SlotPool, Slots, distinct, no_slots
 from gpu.store.recent import RecentPrompts
 from gpu.store.tree import Block, Share, Tree
 
@@ -109,7 +109,7 @@ class BlockStore:
 
     def lease(self, tenant: str | None, resident: Slots, fresh: int) -> "Lease | None":
         """Hold `resident` and promise `fresh` more slots, or return None if running requests leave too few."""
-        newly_held = len(np.unique(resident[self.pool.holds[resident] == 0]))
+        newly_held = len(distinct(resident[self.pool.holds[resident] == 0]))
         promised = sum(lease.promised for lease in self.leases)
         # Only a request that runs alone may count on evicting its own reserved share: others could not.
         own = self.shares.get(tenant or "") if len(self.leases) == len(self.pins) else None
@@ -217,6 +217,10 @@ class Lease:
         self._spend(len(slots))
         self._store.pool.hold(slots)
         self.held.append(slots)
+
+    def waive(self, count: int) -> None:
+        """Give up promised slots that will not be needed."""
+        self._spend(count)
 
     def release(self) -> None:
         if self in self._store.leases:

@@ -1,4 +1,6 @@
-"""A tenant's earlier literal runs, at the slots where they were first computed."""
+"""A tenant's earlier computed runs, at the slots where they were first computed."""
+
+import numpy as np
 
 from dedup.identity import history_id
 from dedup.matching.history import History
@@ -10,11 +12,12 @@ from gpu.store.pool import SlotPool, Slots
 class ResidentRun(TokenChunk):
     """Refers to its slots weakly: it keeps none of them, and dies with them."""
 
-    __slots__ = ("generations", "slots")
+    __slots__ = ("echoes", "generations", "slots")
 
-    def __init__(self, tenant: str, tokens: Tokens, slots: Slots, pool: SlotPool) -> None:
+    def __init__(self, tenant: str, tokens: Tokens, slots: Slots, echoes: np.ndarray, pool: SlotPool) -> None:
         super().__init__(history_id(tenant, tokens.tobytes()), tokens)
         self.slots = slots.copy()
+        self.echoes = echoes.copy()  # Which tokens repeated earlier text where they were computed.
         self.generations = pool.generation[slots]
 
 
@@ -24,9 +27,9 @@ class ResidentHistory:
         self._pool = pool
         self._runs: History[ResidentRun] = History(capacity)
 
-    def add(self, tokens: Tokens, slots: Slots) -> None:
+    def add(self, tokens: Tokens, slots: Slots, echoes: np.ndarray) -> None:
         if len(tokens) >= MIN_RUN:
-            self._runs.add(ResidentRun(self._tenant, tokens, slots, self._pool))
+            self._runs.add(ResidentRun(self._tenant, tokens, slots, echoes, self._pool))
 
     def match(self, prompt: TokenRun, start: int, stop: int) -> list[Match[ResidentRun]]:
         """Matches whose slots are all alive. A run that has lost slots is replaced by what is left of it."""
@@ -42,4 +45,4 @@ class ResidentHistory:
                 self._runs.remove(run)
             for run in damaged:
                 for low, high in true_runs(self._pool.generation[run.slots] == run.generations):
-                    self.add(run.tokens[low:high], run.slots[low:high])
+                    self.add(run.tokens[low:high], run.slots[low:high], run.echoes[low:high])

@@ -18,6 +18,12 @@ def no_slots() -> Slots:
     return np.empty(0, dtype=np.int32)
 
 
+def distinct(numbers: Slots) -> Slots:
+    """Ascending. `np.unique` hashes, which on a long hit took longer than all the rest of the host's work."""
+    ordered = np.sort(numbers)
+    return np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])
+
+
 class SlotPool:
     """A cell is *in use* while a request holds its slot, *cached* while only trees keep it, and otherwise *free*.
 
@@ -52,7 +58,7 @@ class SlotPool:
 
     @property
     def in_use(self) -> int:
-        return len(np.unique(self.cell[self.holds > 0])) if self.merged else self.held_slots
+        return len(distinct(self.cell[self.holds > 0])) if self.merged else self.held_slots
 
     @property
     def cached(self) -> int:
@@ -127,7 +133,7 @@ class SlotPool:
         if (counts[slots] < 0).any():
             np.add.at(counts, slots, np.int32(1))
             raise StoreError("a slot would be released twice")
-        freed = np.unique(slots[(self.holds[slots] == 0) & (self.keeps[slots] == 0)])
+        freed = distinct(slots[(self.holds[slots] == 0) & (self.keeps[slots] == 0)])
         self.written[freed] = False
         self.generation[freed] += 1
         self._vacate(freed)
@@ -136,7 +142,7 @@ class SlotPool:
     def _vacate(self, slots: Slots) -> None:
         cells = self.cell[slots]
         np.subtract.at(self.users, cells, np.int32(1))
-        self._free_cells.put(np.unique(cells[self.users[cells] == 0]))
+        self._free_cells.put(distinct(cells[self.users[cells] == 0]))
 
     def _add_slots(self) -> None:
         self._free_slots.widen(self.capacity)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from dedup import DedupError
-from dedup.blending import DEFAULT_REPAIR
+from dedup.blending import TYPICAL_REPAIR
 from dedup.files import read_text
 from dedup.identity import PUBLIC
 from service import terminal
@@ -43,7 +43,13 @@ def register(commands: Subcommands) -> None:
         "--model", help="a name, folder or config.json to work out memory for (default: the tokenizer's)"
     )
     model.add_argument("--price", type=_amount, help="of a million prompt tokens computed")
-    model.add_argument("--repair", type=_share, default=DEFAULT_REPAIR, metavar="SHARE", help="default: %(default)s")
+    model.add_argument(
+        "--repair",
+        type=_share,
+        default=TYPICAL_REPAIR,
+        metavar="SHARE",
+        help="of what blend moves, that it is assumed to recompute (default: %(default)s)",
+    )
     mining = parser.add_argument_group("mining")
     mining.add_argument(
         "--min-tenants", type=positive, default=3, metavar="N", help="who must send a text (default: 3)"

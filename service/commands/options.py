@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from dedup import Vocabulary, VocabularyError
+from dedup.blending import DEFAULT_TOLERANCE
 from dedup.corpus.reading import ReadOptions
 
 if TYPE_CHECKING:
@@ -78,6 +79,11 @@ def add_engine(parser: argparse.ArgumentParser) -> None:
 def add_reproducible(parser: argparse.ArgumentParser, default: bool | None) -> None:
     summary = "the same bits cold or warm, alone or in any batch (default: on)"
     parser.add_argument("--reproducible", action=argparse.BooleanOptionalAction, default=default, help=summary)
+
+
+def add_tolerance(parser: argparse._ActionsContainer, default: float | None) -> None:
+    summary = f"the KL divergence from a full prefill that blend aims to stay within (default: {DEFAULT_TOLERANCE})"
+    parser.add_argument("--tolerance", type=float, default=default, metavar="KL", help=summary)
 
 
 def open_model(options: argparse.Namespace) -> Any:

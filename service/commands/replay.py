@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dedup import DedupError, PromptError, Vocabulary
-from dedup.blending import DEFAULT_REPAIR
+from dedup.blending import DEFAULT_TOLERANCE
 from dedup.corpus.reading import LoggedRequest, ReadSummary, parse_record, read_records
 from dedup.corpus.tokenising import time_order
 from dedup.corpus.usable import require_usable
@@ -20,6 +20,7 @@ from service.commands.options import (
     add_db,
     add_engine,
     add_reading,
+    add_tolerance,
     open_engine,
     open_model,
     open_vocabulary,
@@ -43,8 +44,10 @@ def register(commands: Subcommands) -> None:
     parser.add_argument(
         "--compare", action="store_true", help="beside an isolated prefix cache: what is saved, and how replies change"
     )
-    parser.add_argument(
-        "--repair", type=float, default=DEFAULT_REPAIR, metavar="SHARE", help="for blend (default: %(default)s)"
+    quality = parser.add_mutually_exclusive_group()
+    add_tolerance(quality, DEFAULT_TOLERANCE)
+    quality.add_argument(
+        "--repair", type=float, metavar="SHARE", help="recompute a fixed share of what is moved instead"
     )
     parser.add_argument("--limit", type=positive, metavar="N", help="only the first N requests")
     parser.add_argument("--max-tokens", type=positive, default=1, metavar="N", help="to generate for each (default: 1)")
@@ -65,7 +68,7 @@ def run(options: argparse.Namespace) -> None:
     options.reuse = options.reuse or ("blend" if options.compare else "exact")
     with open_vocabulary(options) as vocabulary:
         model, comparison = open_model(options), None
-        engine = open_engine(options, vocabulary, model, repair=options.repair)
+        engine = open_engine(options, vocabulary, model, tolerance=options.tolerance, repair=options.repair)
         if options.compare:
             from service.comparison import Comparison
 

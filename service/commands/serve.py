@@ -18,6 +18,7 @@ from service.commands.options import (
     add_command,
     add_db,
     add_reproducible,
+    add_tolerance,
     open_engine,
     positive,
 )
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
     from service.settings import Settings
 
 MAX_STALL = 2.5  # How much longer one tenant's prefill may make another's wait between tokens.
-_FLAGS = ("model", "tokenizer", "db", "host", "port", "kv_tokens", "device", "dtype", "reproducible")
+_FLAGS = ("model", "tokenizer", "db", "host", "port", "kv_tokens", "device", "dtype", "reproducible", "tolerance")
 
 
 def register(commands: Subcommands) -> None:
@@ -42,6 +43,7 @@ def register(commands: Subcommands) -> None:
     parser.add_argument("--device", help="such as cpu or cuda:0 (default: CUDA if there is one)")
     parser.add_argument("--dtype", help="float32, bfloat16 or float16 (default: bfloat16 on CUDA, else float32)")
     add_reproducible(parser, default=None)
+    add_tolerance(parser, default=None)
     parser.add_argument("--config", metavar="FILE", help="settings and tenants' policies, in TOML")
     parser.set_defaults(run=run)
 
@@ -64,7 +66,8 @@ def run(options: argparse.Namespace) -> None:
         if settings.tokenizer is None:
             vocabulary = stack.enter_context(Vocabulary(settings.db))
             chosen = argparse.Namespace(**settings.model_dump())
-            engine = stack.enter_context(open_engine(chosen, vocabulary, max_stall=MAX_STALL))
+            passed_on = settings.model_dump(include={"tolerance", "cuda_graphs"})
+            engine = stack.enter_context(open_engine(chosen, vocabulary, max_stall=MAX_STALL, **passed_on))
         app = create_app(settings, engine)
         server.start_logging()
         warnings.simplefilter("ignore", ShortChunkWarning)  # It holds a tenant's words, and the response has it.

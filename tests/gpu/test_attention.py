@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from gpu.model.attention import Layer, choose_attention, default_attention
-from gpu.model.batch import Batch
+from gpu.model.batch import Batch, Capacity
 from gpu.model.rotary import Rotary
 from gpu.store.pool import ABSENT, SlotPool
 from tests.gpu.support import DEVICE, assert_close
@@ -96,7 +96,7 @@ class Scene:
     def attend(self, backend, parts):
         """`parts` are (sequence, positions). Returns the output and attention mass of each."""
         device = torch.device(DEVICE)
-        batch = Batch(self.pool, 2048, 8192, self.case.heads // self.case.kv_heads, device)
+        batch = Batch(self.pool, Capacity(2048, 4, 2048), self.case.heads, self.case.kv_heads, device)
         for number, positions in parts:
             table = self.tables[number]
             assert batch.add(table, table, np.array(positions, np.int32), logits=False, probe=self.case.probe)
@@ -141,7 +141,7 @@ def test_attention_matches_the_naive_reference(backend, name):
         expected, expected_mass = scene.reference(*part)
         assert_close(output.double(), expected, tolerance)
         if scene.case.probe:
-            assert_close(mass.double(), expected_mass, tolerance)
+            assert_close(mass.double().sum(0), expected_mass, tolerance)
     torch.testing.assert_close(scene.layer.keys, keys_before, atol=0, rtol=0, equal_nan=True)
 
 

@@ -1,13 +1,21 @@
 import numpy as np
+import pytest
 import torch
 from transformers import DynamicCache
 
 from gpu import Usage
-from gpu.repair import worst_first
+from gpu.echoes import first_sightings
+from gpu.repair import Move, harm_of, worst
 from tests.gpu.support import DEVICE, assert_close, check_reply, stock_logits
 from tests.support import HEADER, ids, text
 
 DOCUMENT, QUESTION = ids(1, 200), ids(2, 40)
+
+
+@pytest.fixture
+def new_engine(new_engine):
+    """At a fixed share, so that the counts can be worked out by hand."""
+    return lambda **settings: new_engine(**{"repair": 0.15, **settings})
 
 
 def blend(engine, prompt, tenant="a", max_tokens=1):
@@ -54,19 +62,13 @@ def test_without_repair_the_result_is_stock_attention_over_the_chunk_built_alone
 
 def test_the_repairs_follow_the_attention_that_the_stock_model_pays(model, vocabulary, engine):
     vocabulary.publish(text(DOCUMENT))
-    state = engine.prefill([*ids(3, 25), *DOCUMENT, *QUESTION], tenant="a", reuse="blend")
+    state = engine.prefill(prompt := [*ids(3, 25), *DOCUMENT, *QUESTION], tenant="a", reuse="blend")
     built = stock_cache(model, HEADER + DOCUMENT, 23)
     probe = stock_continuation(model, [(built, slice(2, None))], QUESTION[8:], 233)
-    attended = sum(layer[0, :, :, :200].sum((0, 1)) for layer in probe.attentions)
+    attended = np.pad(sum(layer[0].sum((0, 1)) for layer in probe.attentions).cpu().numpy(), (25, 0))
+    moves = [Move(25, 225, 25, False, first_sightings(np.array(prompt))[25:225] < 25)]
     change = (state.cache.layers[1].values[0, :, 25:225] - built.layers[1].values[0, :, 2:]).abs().amax((0, 2))
-    assert (change > 1e-3).nonzero().flatten().tolist() == sorted(worst_first([(0, 200)], attended.cpu().numpy())[:30])
-
-
-def test_repair_goes_to_the_start_of_a_move_that_is_read_and_to_any_token_that_is_read_much():
-    attention = np.full(1000, 0.01)
-    attention[600:] = 1
-    attention[900] = 1000
-    assert sorted(worst_first([(600, 1000), (100, 500)], attention)[:41]) == [*range(600, 640), 900]
+    assert ((change > 1e-3).nonzero().flatten() + 25).tolist() == sorted(worst(moves, harm_of(moves, attended), 30))
 
 
 def test_more_repair_comes_closer_to_a_full_prefill(model, vocabulary, new_engine):

@@ -74,7 +74,7 @@ def test_the_kernel_serves_a_blended_request_as_the_torch_path_does(name, vocabu
     pytest.importorskip("triton")
     model = tiny_model(MODELS[name][0], **MODELS[name][1])
     kernel, plain = (
-        engine_of(model, vocabulary, attention=attention, reproducible=False).generate(
+        engine_of(model, vocabulary, attention=attention, reproducible=False, repair=0.15).generate(
             PROMPT, tenant="a", reuse="blend", max_tokens=3
         )
         for attention in ("triton", "torch")

@@ -156,7 +156,7 @@ def test_random_traffic_and_cancellations_in_a_small_pool(model, vocabulary, new
     random = np.random.default_rng(seed)
     parts = [ids(number, 70 + 15 * number) for number in range(6)]
     chunks = vocabulary.publish_many(map(text, parts[:3]))
-    engine, sent = new_engine(kv_tokens=520, step_tokens=96, repair=1 if seed % 2 else 0.15), []
+    engine, sent = new_engine(kv_tokens=520, step_tokens=96, repair=(0.15, 1, None, 1)[seed % 4]), []
     for _ in range(50):
         prompt = HEADER * random.integers(2) + [
             t for n in random.integers(0, 6, 3) for t in parts[n][random.choice([0, 0, 9]) :]

@@ -33,7 +33,7 @@ def replay(dedup, tiny_folder):
     [("off", 725, 0, 270), ("exact", 250 + 3 + 20, 202, 475), ("blend", 112 + 3 + 20, 202, 305)],
 )
 def test_the_report_counts_work_and_memory(replay, reuse, computed, built, kv_tokens):
-    report = json.loads(replay("--reuse", reuse, "--json"))
+    report = json.loads(replay("--reuse", reuse, "--repair", "0.15", "--json"))
     assert (report["requests"], report["tenants"], report["prompt_tokens"]) == (3, 2, 725)
     assert (report["computed_tokens"], report["built_tokens"]) == (computed, built)
     assert report["kv_bytes"] == kv_tokens * BYTES_PER_TOKEN
@@ -59,19 +59,19 @@ def test_a_comparison_gives_the_divergence_that_the_stock_model_shows(replay):
     settings = {"max_new_tokens": 32, "do_sample": False}
     reply = model.generate(inputs, **settings)[0, len(FIRST) :]
     reference = stock_logits(model, [*FIRST, *reply[:-1]])[-32:].log_softmax(-1)
-    cache = engine_of(model, vocabulary).prefill(FIRST, tenant="a", reuse="blend").cache
+    cache = engine_of(model, vocabulary, tolerance=1).prefill(FIRST, tenant="a", reuse="blend").cache
     blended = model(torch.cat([inputs[0, -1:], reply[:-1]])[None], past_key_values=cache).logits[0].log_softmax(-1)
     expected = torch.nn.functional.kl_div(blended, reference, reduction="batchmean", log_target=True).item()
 
-    report = json.loads(replay("--compare", "--json"))
+    report = json.loads(replay("--compare", "--tolerance", "1", "--json"))
     comparison, quality = report["comparison"], report["comparison"]["quality"]
-    assert (report["reuse"], report["computed_tokens"], comparison["blended_requests"]) == ("blend", 135, 2)
+    assert (report["reuse"], report["computed_tokens"], comparison["blended_requests"]) == ("blend", 105, 2)
     assert comparison["baseline"]["computed_tokens"] == 250 + 205 + 20
     by_line = {worst["line"]: worst["kl"] for worst in quality["worst"]}
     assert by_line[2] == pytest.approx(expected, rel=1e-3)
     assert 0 < quality["kl"]["low"] <= quality["kl"]["mean"] == pytest.approx(sum(by_line.values()) / 2)
     assert f"{quality['kl']['mean']:.3f}" in next(
-        line for line in replay("--compare").splitlines() if "mean KL" in line
+        line for line in replay("--compare", "--tolerance", "1").splitlines() if "mean KL" in line
     )
 
 

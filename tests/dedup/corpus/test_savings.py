@@ -48,7 +48,7 @@ def test_the_estimates_are_near_what_the_engine_computes(analyse, mode):
     model, report = tiny_model(), result.report
 
     def engines_work(kv_tokens):
-        engine = engine_of(model, vocabulary, kv_tokens=kv_tokens)
+        engine = engine_of(model, vocabulary, kv_tokens=kv_tokens, repair=report["repair"])
         replies = [engine.generate(prompt, tenant=tenant, reuse=mode, max_tokens=1) for tenant, prompt in log]
         return sum(reply.usage.computed_tokens for reply in replies) + engine.stats().built_tokens, engine.stats()
 

@@ -8,8 +8,9 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
+from dedup import Vocabulary
 from tests.service.http.support import PATIENCE, User, running
-from tests.support import ids
+from tests.support import ids, text
 
 REPORTS_TORCH = "import sys; from service.cli import main; main(); print('torch:', bool(sys.modules.get('torch')))"
 
@@ -58,10 +59,19 @@ async def test_with_a_tokenizer_it_plans_without_torch_logs_no_secret_and_stops_
     assert (process.returncode, out.strip(), errors) == (0, "torch: False", f"Loading {smol}\n")
 
 
-async def test_sigterm_finishes_a_stream_and_refuses_new_work(tiny_folder, db):
-    with running("--model", tiny_folder, "--db", db, "--kv-tokens", 2048) as process:
+async def test_it_follows_its_tolerance_and_on_sigterm_finishes_a_stream_and_refuses_new_work(tiny_folder, db):
+    Vocabulary(db).publish(text(ids(2, 200)))
+    with running("--model", tiny_folder, "--db", db, "--kv-tokens", 2048, "--tolerance", 1) as process:
         async with aiohttp.ClientSession(process.url) as session:
             user = User(session)
+            body = {
+                "model": tiny_folder,
+                "prompt": ids(3, 300) + ids(2, 200) + ids(4, 32),
+                "max_tokens": 1,
+                "reuse": "blend",
+            }
+            blended = await (await session.post("/v1/completions", json=body)).json()
+            assert blended["usage"]["prompt_tokens_details"]["cached_tokens"] == 200  # By default, most are repaired.
             body = {"model": tiny_folder, "prompt": ids(1, 20), "max_tokens": 300, "stream": True}
             head = b'POST /v1/plan HTTP/1.1\r\nHost: localhost\r\nContent-Length: 15\r\n\r\n{"prompt"'
             reader, writer = await send(process, head)  # Holds the drain open, however fast the stream ends.

@@ -54,6 +54,7 @@ def test_blend_is_the_default_only_when_it_is_all_that_is_allowed():
         ("[tenants]\nacme = 3", "tenants.acme"),
         ('model = "a"\ntokenizer = "b"', "both set in"),
         ('db = ":memory:"', "needs a file"),
+        ("tolerance = 0", "tolerance .* greater than 0"),
         ("port = ", "not valid TOML.*line 1|not valid TOML.*end of document"),
     ],
 )

@@ -1,0 +1,1 @@
+"""Slices of the four logs through blend, an isolated prefix cache and llama.cpp."""

@@ -1,0 +1,57 @@
+"""A Llama-style decoder layer in a dozen launches, where its own modules take about thirty."""
+
+from typing import Any
+
+import torch
+
+from gpu.kernels.dense import KernelProducts
+from gpu.kernels.rotary import rotate
+from gpu.model.cord_pass import CordPass
+
+_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+
+
+def fuse_layers(model: Any) -> None:
+    """Other models keep their layers, and reach the kernels module by module."""
+    products = KernelProducts()
+    if model.config.model_type in _MODEL_TYPES and model.config.hidden_act == "silu":
+        for layer in model.base_model.layers:
+            if layer.self_attn.o_proj.bias is None and layer.mlp.down_proj.bias is None:
+                layer.forward = _FusedForward(layer, products)
+
+
+class _FusedForward:
+    def __init__(self, layer: Any, products: KernelProducts) -> None:
+        self._attention, self._mlp, self._products = layer.self_attn, layer.mlp, products
+        self._first_norm, self._second_norm = layer.input_layernorm, layer.post_attention_layernorm
+        config = self._attention.config
+        of_model = config.sliding_window if config.model_type == "mistral" else None
+        self._window = getattr(self._attention, "sliding_window", of_model)
+
+    def __call__(
+        self,
+        hidden: torch.Tensor,
+        *,
+        position_embeddings: tuple[torch.Tensor, torch.Tensor],
+        cord_pass: CordPass,
+        **_: Any,
+    ) -> torch.Tensor:
+        attention, mlp, products, rows = self._attention, self._mlp, self._products, hidden[0]
+        queries, keys, values = self._project(self._first_norm(rows))
+        queries, keys = rotate(queries, *position_embeddings), rotate(keys, *position_embeddings)
+        attended = cord_pass.attend(attention.layer_idx, queries, keys, values, attention.scaling, self._window, None)
+        rows = products(attended.flatten(1), attention.o_proj.weight, added=rows)
+        gated = products.gated(self._second_norm(rows), mlp.gate_proj.weight, mlp.up_proj.weight)
+        return products(gated, mlp.down_proj.weight, added=rows)[None]
+
+    def _project(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        attention = self._attention
+        linears = attention.q_proj, attention.k_proj, attention.v_proj
+        projected = self._products.side_by_side(rows, [linear.weight for linear in linears])
+        queries, keys, values = (
+            (part if linear.bias is None else part + linear.bias).unflatten(1, (-1, attention.head_dim))
+            for part, linear in zip(projected, linears, strict=True)
+        )
+        if hasattr(attention, "q_norm"):
+            queries, keys = attention.q_norm(queries), attention.k_norm(keys)
+        return queries, keys, values

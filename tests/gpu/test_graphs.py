@@ -1,0 +1,95 @@
+"""Recorded passes: real CUDA graphs on a GPU, and `recording.py` without one."""
+
+from itertools import pairwise
+
+import pytest
+import torch
+
+from gpu import jobs
+from gpu.model import graphs, runner
+from gpu.repair import harm_of
+from tests.gpu.architectures import MODELS
+from tests.gpu.support import DEVICE, assert_close, check_idle, engine_of, run_all, tiny_model
+from tests.support import ids, text
+
+pytest.importorskip("triton")
+DOCUMENT = ids(1, 70)
+
+
+@pytest.fixture
+def tapes(monkeypatch, uniform_interpreter):
+    recorded = []
+    if DEVICE == "cpu":
+        from tests.gpu.recording import recorder
+
+        monkeypatch.setattr(runner, "_can_record", lambda device: True)
+        monkeypatch.setattr(graphs, "CudaRecorder", recorder(monkeypatch, recorded))
+    return recorded
+
+
+def small_model(name, layers=1):
+    kind, changes = MODELS[name]
+    smaller = {"layer_types": changes.get("layer_types", [])[:layers], "sliding_window": 2}
+    changes = {key: smaller.get(key, value) for key, value in changes.items()}
+    model = tiny_model(kind, **changes, num_hidden_layers=layers, max_position_embeddings=128)
+    for title, weight in model.named_parameters():
+        if "norm" in title or "bias" in title:  # They start out as no change, which would hide their being ignored.
+            weight.data += torch.rand_like(weight)
+    return model
+
+
+def replies(model, vocabulary, **settings):
+    """A build, two probes that can't share a pass, repairs at a shift, and decoding beside prefill."""
+    engine = engine_of(model, vocabulary, step_tokens=64, repair=0.1, **settings)
+    sent = [(ids(2, 5), "exact"), ([7, *DOCUMENT, *ids(3, 32)], "blend"), ([8, 9, *DOCUMENT[:66]], "blend")]
+    requests = [engine.submit(prompt, tenant=reuse, reuse=reuse, max_tokens=2) for prompt, reuse in sent]
+    run_all(engine)
+    check_idle(engine)
+    return [request.result() for request in requests]
+
+
+def test_a_recorded_pass_gives_the_bits_of_one_that_is_launched(vocabulary, tapes, monkeypatch):
+    vocabulary.publish(text(DOCUMENT))
+    model, probes = small_model("qwen3"), []
+    monkeypatch.setattr(jobs, "harm_of", lambda *given: probes.append(given[-1].tolist()) or harm_of(*given))
+    recorded = replies(model, vocabulary, attention="triton")
+    assert [reply.usage.moved_tokens for reply in recorded] == [0, 63, 30]
+    assert recorded == replies(model, vocabulary, attention="triton", cuda_graphs=False)
+    for reply, plain in zip(recorded, replies(model, vocabulary, attention="torch"), strict=True):
+        assert_close(reply.logprobs, plain.logprobs)
+    assert probes[:2] == probes[2:4]
+    assert_close(probes[0] + probes[1], probes[4] + probes[5])
+
+
+@pytest.mark.parametrize("name", sorted({MODELS[name][0]: name for name in MODELS}.values()))
+def test_every_architecture_is_recorded_or_passed_over_and_is_right(name, tapes):
+    model = small_model(name)
+    engine = engine_of(model, attention="triton", step_tokens=64)
+    assert (engine._shop.runner._graphs is None) == (name in ("mixtral", "qwen3 moe"))
+    with torch.no_grad():
+        expected = model(torch.tensor([ids(1, 3)], device=DEVICE)).logits[0, -1]
+    assert_close(engine.prefill(ids(1, 3), tenant="a").logits, expected)
+
+
+def test_the_models_own_layers_are_recorded_too(tapes):
+    model = small_model("llama")
+    recorded, plain = (
+        engine_of(model, attention=attention, step_tokens=64, reproducible=False).prefill(ids(1, 3), tenant="a")
+        for attention in ("triton", "torch")
+    )
+    assert_close(recorded.logits, plain.logits)
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="a real graph does not show its launches")
+def test_a_llama_layer_takes_twelve_launches(tapes):
+    for layers in (1, 2):
+        engine_of(small_model("mistral", layers), attention="triton", step_tokens=64)
+    assert tapes[-1].launches - tapes[0].launches == 12
+
+
+@pytest.mark.parametrize("most", [64, 100, 2048, 10_000])
+def test_padding_is_less_than_a_tile_or_an_eighth(most):
+    sizes = graphs.graph_sizes(most)
+    assert (sizes[0], sizes[-1]) == (16, most)
+    assert all(0 < larger - size <= max(64, size / 8) for size, larger in pairwise(sizes))
+    assert len(sizes) < 50
