@@ -5,7 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.chart import draw
 from benchmarks.common import hardware
 
 SELF_CONTAINED = (
@@ -24,21 +23,25 @@ EVERYTHING = (*SELF_CONTAINED, *ON_DATA)
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--data", type=Path, help="a folder with traffic/ and qa/, which two benchmarks need")
-    parser.add_argument("--only", nargs="*", choices=EVERYTHING, default=EVERYTHING, help="none, to draw alone")
+    parser.add_argument("--data", type=Path, help="a folder with traffic/ and qa/, for traffic and blend_quality")
+    parser.add_argument("--only", nargs="*", choices=EVERYTHING, help="with no names, it only draws")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="for results (default: %(default)s)")
     parser.add_argument("--chart", type=Path, default=Path("docs/chart.svg"), help="default: %(default)s")
     options, failed = parser.parse_args(), []
     if options.data and not (options.data / "traffic").is_dir():
         parser.error(f"{options.data} has no folder traffic/")
+    if not options.data and (named := [name for name in options.only or () if name in ON_DATA]):
+        parser.error(f"{named[0]} needs --data")
     print(hardware())
-    for name in options.only:
+    for name in EVERYTHING if options.only is None else options.only:
         print(f"\n## {name}", flush=True)
         arguments = [options.data, "--out", options.out] if name in ON_DATA else []
         if None in arguments:
             print("not measured: it needs --data")
         elif subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *arguments]).returncode:
             failed.append(name)
+    from benchmarks.chart import draw  # It brings torch, which --help need not wait for.
+
     print(f"\n{options.chart} is drawn" if draw(options.out, options.chart) else f"\n{options.out} has nothing to draw")
     if failed:
         sys.exit(f"failed: {', '.join(failed)}")

@@ -6,6 +6,7 @@ from typing import Any
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure, SubFigure
+from matplotlib.ticker import LogLocator
 
 from benchmarks.blend_quality.summary import all_computed, interval
 
@@ -62,7 +63,9 @@ def _quality(row: SubFigure, workloads: dict[str, Any]) -> None:
         axes.axhline(GATE, color="#6b7480", linewidth=0.8, linestyle=":")
         axes.set(title=name, xlim=(0.3, 1), yscale="log")
         axes.xaxis.set_major_formatter("{x:.0%}")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
         axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter("")
     panels[0].set_ylabel("mean KL, nats")
     row.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
 

@@ -7,7 +7,7 @@ from typing import Any, Self, Unpack
 import torch
 
 from dedup import Cord, DedupError, PromptError, Vocabulary, VocabularyError
-from dedup.blending import DEFAULT_TOLERANCE, TAIL
+from dedup.blending import DEFAULT_TOLERANCE, TAIL, require_tolerance
 from dedup.catalog import Catalog
 from dedup.errors import is_number, require_int
 from dedup.identity import require_name
@@ -72,8 +72,7 @@ class Engine:
             require_int("step_tokens", step_tokens, 2 * TAIL)
         if max_stall is not None and not (is_number(max_stall) and max_stall > 1):
             raise DedupError(f"max_stall must be a number above 1, not {max_stall!r}")
-        if not is_number(tolerance) or not 0 < tolerance <= 1:
-            raise DedupError(f"tolerance must be above 0 and at most 1, not {tolerance!r}")
+        require_tolerance(tolerance)
         if repair is not None and not (is_number(repair) and 0 <= repair <= 1):
             raise DedupError(f"repair must be a share from 0 to 1, not {repair!r}")
         if not isinstance(vocabulary, Vocabulary | None):

@@ -129,7 +129,7 @@ class PromptJob:
             result = self._copy_out(logits, usage)
         else:
             yield from self._decode(self._writer, logits, lease)
-            result = self._writer.reply(usage, miss_reason, layout.chunk_tokens())
+            result = self._writer.reply(usage, miss_reason, layout.chunk_tokens(computed))
         written = count + max(len(self.request.tokens) - 1, 0)
         self._keep(layout, lease, written, history=true_runs(computed[:written]))
         return result

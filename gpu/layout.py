@@ -65,10 +65,11 @@ class Layout:
     def moved(self) -> int:
         return sum(move.stop - move.start for move in self.moves)
 
-    def chunk_tokens(self) -> dict[str, int]:
+    def chunk_tokens(self, computed: np.ndarray) -> dict[str, int]:
+        """Without the repairs, which `computed` marks among all the positions."""
         counts = dict.fromkeys((chunk.id for chunk in self.builds), 0)
         for part in self.borrowed:
-            counts[part.chunk.id] += part.stop - part.start
+            counts[part.chunk.id] += int(np.count_nonzero(~computed[part.start : part.stop]))
         return counts
 
     def borrow(self, part: Borrowed) -> None:

@@ -34,7 +34,9 @@ def moved_positions(moves: Sequence[Move]) -> Positions:
 
 def harm_of(moves: Sequence[Move], attention: np.ndarray) -> np.ndarray:
     """In nats, for each of `moved_positions`. `attention` is what the probe paid each position of the prompt."""
-    read = attention.astype(np.float64) ** _SHARPNESS
+    read, moved = attention.astype(np.float64) ** _SHARPNESS, moved_positions(moves)
+    # What a sliding window hides from the probe still reaches the reply, through the tokens between.
+    read[moved[read[moved] == 0]] = np.median(read[read > 0])
     read *= _KL_PER_HARM / read.sum()
     harm = []
     for start, stop, seen_from, is_own, echo_changed in moves:

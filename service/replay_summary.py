@@ -24,7 +24,8 @@ def print_report(report: dict[str, Any]) -> None:
         ("first token, 95th percentile", f"{seconds['p95'] * 1000:,.0f} ms", ""),
         ("KV at its peak", terminal.mebibytes(report["kv_bytes"]), ""),
     ]
-    terminal.console().print(terminal.table((f"reuse: {report['reuse']}", ">", ""), rows))
+    setting = f", tolerance {report['tolerance']:g}" if report["tolerance"] else ""
+    terminal.console().print(terminal.table((f"reuse: {report['reuse']}{setting}", ">", ""), rows))
     if "comparison" in report:
         columns = ("against an isolated prefix cache", ">", "")
         terminal.console().print(terminal.table(columns, list(_compared(report, report["comparison"]))))

@@ -72,7 +72,7 @@ class Settings(BaseModel):
     dtype: Name | None = None
     reproducible: bool = True
     cuda_graphs: bool = True
-    tolerance: Annotated[float, Field(gt=0, le=1)] = DEFAULT_TOLERANCE
+    tolerance: Annotated[float, Field(gt=0, le=1, allow_inf_nan=False)] = DEFAULT_TOLERANCE
     merge_seconds: Seconds = 0
     tenant_header: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] | None = None
     max_body_bytes: Positive = 8 * 2**20
@@ -99,6 +99,13 @@ class Settings(BaseModel):
         for name in tenants:
             require_name("a tenant's name", name)
         return tenants
+
+    @field_validator("tolerance", mode="before")
+    @classmethod
+    def _tolerance_is_no_switch(cls, tolerance: object) -> object:
+        if isinstance(tolerance, bool):  # It would be read as 1, which repairs nothing.
+            raise ValueError(f"it must be a number, such as {DEFAULT_TOLERANCE}")
+        return tolerance
 
     @field_validator("db")
     @classmethod

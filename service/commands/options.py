@@ -81,9 +81,9 @@ def add_reproducible(parser: argparse.ArgumentParser, default: bool | None) -> N
     parser.add_argument("--reproducible", action=argparse.BooleanOptionalAction, default=default, help=summary)
 
 
-def add_tolerance(parser: argparse._ActionsContainer, default: float | None) -> None:
+def add_tolerance(parser: argparse._ActionsContainer) -> None:
     summary = f"the KL divergence from a full prefill that blend aims to stay within (default: {DEFAULT_TOLERANCE})"
-    parser.add_argument("--tolerance", type=float, default=default, metavar="KL", help=summary)
+    parser.add_argument("--tolerance", type=float, metavar="KL", help=summary)
 
 
 def open_model(options: argparse.Namespace) -> Any:

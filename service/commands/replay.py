@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dedup import DedupError, PromptError, Vocabulary
-from dedup.blending import DEFAULT_TOLERANCE
+from dedup.blending import DEFAULT_TOLERANCE, require_tolerance
 from dedup.corpus.reading import LoggedRequest, ReadSummary, parse_record, read_records
 from dedup.corpus.tokenising import time_order
 from dedup.corpus.usable import require_usable
@@ -40,12 +40,16 @@ def register(commands: Subcommands) -> None:
     parser = add_command(commands, "replay", "run a log through a model, and report the work and memory it took")
     parser.add_argument("log", metavar="LOG", help="a request log")
     parser.add_argument("--model", required=True, help="a Hugging Face name or a folder")
-    parser.add_argument("--reuse", choices=("off", "exact", "blend"), help="default: exact, or blend with --compare")
+    parser.add_argument(
+        "--reuse",
+        choices=("off", "exact", "blend"),
+        help="default: blend with --compare, --tolerance or --repair; else exact",
+    )
     parser.add_argument(
         "--compare", action="store_true", help="beside an isolated prefix cache: what is saved, and how replies change"
     )
     quality = parser.add_mutually_exclusive_group()
-    add_tolerance(quality, DEFAULT_TOLERANCE)
+    add_tolerance(quality)
     quality.add_argument(
         "--repair", type=float, metavar="SHARE", help="recompute a fixed share of what is moved instead"
     )
@@ -59,13 +63,18 @@ def register(commands: Subcommands) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    sets_quality = options.tolerance is not None or options.repair is not None
+    options.reuse = options.reuse or ("blend" if options.compare or sets_quality else "exact")
+    if sets_quality and options.reuse != "blend":
+        raise DedupError(f"--tolerance and --repair are for blend, and do nothing with --reuse {options.reuse}")
+    options.tolerance = DEFAULT_TOLERANCE if options.tolerance is None else options.tolerance
+    require_tolerance(options.tolerance)
     reading, summary = reading_options(options), ReadSummary()
     records = read_records([options.log], reading, summary)
     logged = [request for record in records for request in parse_record(record, reading, summary)]
     require_usable(len(logged), summary, reading)
     order = time_order(np.array([request.timestamp for request in logged], dtype=np.float64))
     requests = [logged[number] for number in order[: options.limit]]
-    options.reuse = options.reuse or ("blend" if options.compare else "exact")
     with open_vocabulary(options) as vocabulary:
         model, comparison = open_model(options), None
         engine = open_engine(options, vocabulary, model, tolerance=options.tolerance, repair=options.repair)
@@ -111,6 +120,7 @@ def replay(
     return {
         "model": options.model,
         "reuse": options.reuse,
+        "tolerance": options.tolerance if options.reuse == "blend" and options.repair is None else None,
         "requests": len(replies),
         "tenants": len(tenants),
         **{field: sum(usage[field] for usage in usages) for field in usages[0]},

@@ -43,7 +43,7 @@ def register(commands: Subcommands) -> None:
     parser.add_argument("--device", help="such as cpu or cuda:0 (default: CUDA if there is one)")
     parser.add_argument("--dtype", help="float32, bfloat16 or float16 (default: bfloat16 on CUDA, else float32)")
     add_reproducible(parser, default=None)
-    add_tolerance(parser, default=None)
+    add_tolerance(parser)
     parser.add_argument("--config", metavar="FILE", help="settings and tenants' policies, in TOML")
     parser.set_defaults(run=run)
 

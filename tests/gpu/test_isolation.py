@@ -55,7 +55,7 @@ def test_a_planned_cord_gives_the_reply_of_its_prompt_through_json(vocabulary, n
     assert len([segment for segment in cord.segments if segment.chunk]) == 2
     reply = ask(new_engine(), Cord.from_json(cord.to_json()), "a")
     assert reply == ask(new_engine(), SECRET + MOVED, "a")
-    assert sum(reply.chunk_tokens.values()) == 150 > reply.usage.moved_tokens > 0
+    assert 150 > sum(reply.chunk_tokens.values()) == reply.usage.moved_tokens > 0
 
 
 @pytest.mark.parametrize("reuse", ["off", "exact", "blend"])

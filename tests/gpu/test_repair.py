@@ -7,7 +7,7 @@ from dedup import DedupError
 from gpu import Usage
 from gpu.echoes import echoes, first_sightings
 from gpu.repair import Move, harm_of, within_tolerance, worst
-from tests.gpu.support import check_reply, stock_logits
+from tests.gpu.support import assert_close, check_reply, engine_of, stock_logits, tiny_model
 from tests.support import ids, text
 
 DOCUMENT, QUESTION = ids(1, 200), ids(2, 40)
@@ -75,6 +75,12 @@ def test_a_lower_tolerance_computes_more_and_comes_closer(model, vocabulary, new
     assert errors[0] > errors[1] > 1e-2 > errors[2]
 
 
+def test_what_a_sliding_window_hides_from_the_probe_is_repaired_too(vocabulary):
+    vocabulary.publish(text(DOCUMENT))
+    model, prompt = tiny_model("mistral", sliding_window=100, num_hidden_layers=4), [*ids(3, 99), *DOCUMENT, *QUESTION]
+    check_reply(model, prompt, blend(engine_of(model, vocabulary, tolerance=1e-6), prompt))
+
+
 def test_each_request_gets_its_own_share(vocabulary, engine):
     vocabulary.publish(text(DOCUMENT))
     early, late = (blend(engine, [*ids(3, before), *DOCUMENT, *QUESTION], str(before)) for before in (5, 200))
@@ -105,10 +111,10 @@ def test_slots_that_the_probe_finds_unneeded_go_to_other_requests(vocabulary, ne
 def test_a_move_that_was_computed_whole_serves_the_next_turn_as_the_tenants_own(vocabulary, new_engine):
     chunk, engine = vocabulary.publish(text(DOCUMENT)), new_engine(tolerance=0.01)
     first = blend(engine, [*ids(3, 300), *DOCUMENT, *QUESTION])
-    assert (first.usage.moved_tokens, first.chunk_tokens) == (0, {chunk: 200})
+    assert (first.usage.moved_tokens, first.chunk_tokens) == (0, {chunk: 0})
     prompt = [*ids(3, 300), *ids(4, 20), *DOCUMENT, *QUESTION]
     own, others = blend(engine, prompt), blend(engine, prompt, "b")
-    assert (own.chunk_tokens, others.chunk_tokens) == ({}, {chunk: 200})
+    assert (own.chunk_tokens, others.chunk_tokens) == ({}, {chunk: others.usage.moved_tokens})
     assert own.usage.moved_tokens > 80 > others.usage.moved_tokens
 
 
@@ -120,15 +126,17 @@ def test_an_own_copy_that_stood_as_a_repeat_yields_to_the_published_one(vocabula
     assert (reply.chunk_tokens, reply.usage.moved_tokens) == ({chunk: 200}, 300)
 
 
-def test_a_published_match_fills_in_around_the_tenants_own_copy_of_its_middle(model, vocabulary, new_engine):
-    chunk, engine = vocabulary.publish(text(DOCUMENT)), new_engine(repair=1)
+def test_a_published_match_fills_in_around_the_tenants_own_copy_of_its_middle(vocabulary, new_engine):
+    chunk, engine = vocabulary.publish(text(DOCUMENT)), new_engine(repair=0)
     engine.generate([8, *DOCUMENT[60:130]], tenant="a", max_tokens=1)
     reply = blend(engine, prompt := [7, *DOCUMENT, *QUESTION])
-    assert reply.chunk_tokens == {chunk: 130}
-    check_reply(model, prompt, reply)
+    assert (reply.chunk_tokens, reply.usage.moved_tokens) == ({chunk: 130}, 200)
+    # The first layer's KV follows from a token and its position alone, so it shows any slot that is out of place.
+    moved, full = (engine.prefill(prompt, tenant="a", reuse=reuse).cache.layers[0] for reuse in ("blend", "off"))
+    assert_close(moved.keys, full.keys, 5e-4)
 
 
-@pytest.mark.parametrize("tolerance", [0, -1, 2, float("nan"), "0.1", None])
+@pytest.mark.parametrize("tolerance", [0, -1, 2, float("nan"), "0.1", None, True])
 def test_a_bad_tolerance_is_refused(new_engine, tolerance):
     with pytest.raises(DedupError, match="tolerance must be above 0"):
         new_engine(tolerance=tolerance)

@@ -33,7 +33,7 @@ def replay(dedup, tiny_folder):
     [("off", 725, 0, 270), ("exact", 250 + 3 + 20, 202, 475), ("blend", 112 + 3 + 20, 202, 305)],
 )
 def test_the_report_counts_work_and_memory(replay, reuse, computed, built, kv_tokens):
-    report = json.loads(replay("--reuse", reuse, "--repair", "0.15", "--json"))
+    report = json.loads(replay("--json", *(["--repair", "0.15"] if reuse == "blend" else ["--reuse", reuse])))
     assert (report["requests"], report["tenants"], report["prompt_tokens"]) == (3, 2, 725)
     assert (report["computed_tokens"], report["built_tokens"]) == (computed, built)
     assert report["kv_bytes"] == kv_tokens * BYTES_PER_TOKEN
@@ -46,6 +46,12 @@ def test_the_summary_has_progress_and_names_what_was_skipped(dedup, replay):
     assert ["computed", "273"] in [line.split()[:2] for line in replay().splitlines()]
     assert "4/4" in dedup.errors
     assert "line 4: the prompt has" in dedup.errors
+
+
+def test_a_quality_setting_is_shown_and_is_refused_where_it_could_do_nothing(replay):
+    assert "reuse: blend, tolerance 0.5" in replay("--tolerance", "0.5")
+    assert "do nothing with --reuse exact" in replay("--tolerance", "0.5", "--reuse", "exact", fails=True)
+    assert "tolerance must be above 0" in replay("--tolerance", "0", fails=True)
 
 
 def test_a_log_with_nothing_to_replay_is_an_error(replay):

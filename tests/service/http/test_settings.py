@@ -55,6 +55,7 @@ def test_blend_is_the_default_only_when_it_is_all_that_is_allowed():
         ('model = "a"\ntokenizer = "b"', "both set in"),
         ('db = ":memory:"', "needs a file"),
         ("tolerance = 0", "tolerance .* greater than 0"),
+        ("tolerance = true", "tolerance .* must be a number"),
         ("port = ", "not valid TOML.*line 1|not valid TOML.*end of document"),
     ],
 )
