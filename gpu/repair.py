@@ -13,6 +13,7 @@ from gpu.store.pool import Positions
 
 _SHARPNESS = 0.55  # The reply reads what the probe read, but less narrowly.
 _OWN_STALENESS = 0.3  # Against 1 for a published chunk, which was computed behind no text at all.
+_DEEP_STALENESS, _DEEP_FROM = 0.1, 600  # Behind so much of its own text, a chunk barely depends on what came before.
 _ECHO_STALENESS, _ECHO_WINDOW = 4.5, 16
 _KL_PER_HARM = 0.28
 _DECLINED_FROM = 0.7  # A move that needs this share is computed whole. It then serves the next turn as history.
@@ -42,7 +43,9 @@ def harm_of(moves: Sequence[Move], attention: np.ndarray) -> np.ndarray:
     for start, stop, seen_from, is_own, echo_changed in moves:
         unseen = max(seen_from, 1) / np.arange(start + 1, stop + 1)  # The share of its context that it has missed.
         echo = np.convolve(echo_changed, np.full(_ECHO_WINDOW, 1 / _ECHO_WINDOW), "same")
-        staleness = (_OWN_STALENESS if is_own else 1) ** (1 - echo) * _ECHO_STALENESS**echo
+        is_deep = np.arange(start, stop) - seen_from >= _DEEP_FROM
+        plain = _OWN_STALENESS if is_own else np.where(is_deep, _DEEP_STALENESS, 1)
+        staleness = plain ** (1 - echo) * _ECHO_STALENESS**echo
         harm.append(read[start:stop] * unseen**2 * staleness)
     return np.concatenate(harm)
 

@@ -38,6 +38,12 @@ def test_harm_follows_what_a_move_has_not_seen():
     assert harm(500, 700, is_own=True, echo=True) == pytest.approx(harm(500, 700, echo=True), rel=0.05)
 
 
+def test_deep_in_a_published_chunk_only_echoes_do_much_harm():
+    plain, echoing = (harm_of([move(200, 1000, echo=echo)], EVEN) for echo in (False, True))
+    assert plain[610] < plain[590] / 9
+    assert echoing[610] == pytest.approx(echoing[590], rel=0.1)
+
+
 def test_the_fewest_tokens_that_meet_the_tolerance_are_repaired():
     harm, moves = np.random.default_rng(0).random(300) ** 4 / 100, [move(10, 110), move(200, 400)]
     chosen = within_tolerance(moves, harm, 0.1)
