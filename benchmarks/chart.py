@@ -67,7 +67,8 @@ def _quality(row: SubFigure, workloads: dict[str, Any]) -> None:
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter("")
     panels[0].set_ylabel("mean KL, nats")
-    row.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
+    drawn = {line.get_label(): line for axes in panels for line in axes.get_legend_handles_labels()[0]}
+    row.legend(handles=list(drawn.values()), loc="outside right center", frameon=False)
 
 
 PARTS = ((_times, "traffic"), (_quality, "quality"))
