@@ -39,7 +39,7 @@ def _blas_transposed(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 
 
 def _onednn(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """Takes two rows in the time that BLAS takes for one, and is no slower for many."""
+    """Takes two rows in about the time that BLAS takes for one."""
     result: torch.Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
     return result
 
