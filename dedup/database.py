@@ -7,7 +7,7 @@ from typing import Any
 
 from dedup.errors import VocabularyError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 APPLICATION_ID = int.from_bytes(b"cord")
 BUSY_SECONDS = 30
 
@@ -31,7 +31,11 @@ _SCHEMA = (
     "CREATE TABLE revision (value INTEGER NOT NULL)",
     "INSERT INTO revision VALUES (random())",
     f"PRAGMA application_id = {APPLICATION_ID}",
-    f"PRAGMA user_version = {FORMAT_VERSION}",
+    "PRAGMA user_version = 1",
+)
+_TABLES_OF_VERSION_2 = (
+    "predictions (subject TEXT PRIMARY KEY, data TEXT NOT NULL)",
+    "gateway (name TEXT PRIMARY KEY, value TEXT NOT NULL)",
 )
 
 
@@ -76,11 +80,33 @@ def _prepare(connection: sqlite3.Connection, path: Path | None) -> None:
         connection.execute("COMMIT")
     if connection.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
         raise VocabularyError(f"{path} is not a vocabulary: it was not written by token-dedup")
-    version = connection.execute("PRAGMA user_version").fetchone()[0]
-    if version != FORMAT_VERSION:
+    if (version := _version(connection)) == 1:
+        _upgrade(connection)
+    elif version != FORMAT_VERSION:
         raise VocabularyError(
             f"{path} has format version {version}, and this release reads version {FORMAT_VERSION}: upgrade token-dedup"
         )
     connection.execute("SELECT value FROM revision").fetchone()
     connection.execute("PRAGMA secure_delete = ON")  # Removed text leaves the file.
     connection.execute("PRAGMA cache_spill = OFF")  # A large change locks readers out only while it commits.
+
+
+def _version(connection: sqlite3.Connection) -> int:
+    return int(connection.execute("PRAGMA user_version").fetchone()[0])
+
+
+def _upgrade(connection: sqlite3.Connection) -> None:
+    """A file that can't be written stays as it is, and reads as if the new tables were empty."""
+    try:
+        connection.execute("BEGIN IMMEDIATE")
+        if _version(connection) == 1:  # Another process may have been first.
+            for table in _TABLES_OF_VERSION_2:
+                connection.execute(f"CREATE TABLE {table}")
+            connection.execute("PRAGMA user_version = 2")
+        connection.execute("COMMIT")
+    except sqlite3.OperationalError as error:
+        if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_READONLY:
+            raise
+        connection.rollback()
+        for table in _TABLES_OF_VERSION_2:
+            connection.execute(f"CREATE TEMP TABLE {table}")

@@ -43,6 +43,7 @@ class Policy(BaseModel):
     max_published_characters: Count = 4_000_000
     normalise: bool = False
     reply_cache_seconds: Seconds = 0
+    profile: bool = False
 
     @property
     def default_reuse(self) -> Reuse:
@@ -74,6 +75,12 @@ class Settings(BaseModel):
     cuda_graphs: bool = True
     tolerance: Annotated[float, Field(gt=0, le=1, allow_inf_nan=False)] = DEFAULT_TOLERANCE
     merge_seconds: Seconds = 0
+    host_tokens: Count = 0
+    disk: Path | None = None
+    disk_bytes: Positive | None = None
+    private_on_disk: bool = False
+    speculation: Annotated[float, Field(ge=0, le=0.5, allow_inf_nan=False)] = 0
+    shared_state: Name | None = None
     tenant_header: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] | None = None
     max_body_bytes: Positive = 8 * 2**20
     max_queued: Positive = 1024
