@@ -3,6 +3,7 @@
 import hmac
 import re
 import secrets
+from dataclasses import dataclass, field
 
 from dedup import Vocabulary
 from dedup.identity import digest, require_name
@@ -17,6 +18,29 @@ _FORM = re.compile("d1-([0-9a-f]{32})-([0-9a-f]{32})-([0-9a-f]{32})")  # Version
 _WARM_UP = "0" * _PART  # In place of a tenant's handle.
 
 
+@dataclass(frozen=True)
+class SaltMaker:
+    """Makes one tenant's salts without reading the file. The tenant's next rotation outdates it."""
+
+    secret: str = field(repr=False)
+    handle: str
+    epoch: str = field(repr=False)
+
+    @classmethod
+    def one_off(cls) -> "SaltMaker":
+        """Its salts belong to nobody, and so share nothing."""
+        return cls(secrets.token_hex(32), secrets.token_hex(_PART // 2), "")
+
+    def salt(self, narrowing: str | None = None) -> str:
+        given = {} if narrowing is None else {"narrowing": narrowing}
+        narrowed = self.sign(**given)
+        return f"d1-{self.handle}-{narrowed}-{_seal(self.secret, self.handle, narrowed, self.epoch)}"
+
+    def sign(self, **fields: str) -> str:
+        """A digest that only this tenant's sidecars can make, until its next rotation."""
+        return _keyed(self.secret, handle=self.handle, epoch=self.epoch, **fields)
+
+
 class Salts:
     """Salts are keyed digests, so they name nobody, and only a holder of the vocabulary's file can make one.
 
@@ -29,12 +53,15 @@ class Salts:
 
     def for_tenant(self, tenant: str, narrowing: str | None = None) -> str:
         """Each `narrowing` gives another salt of the same tenant."""
+        return self.maker(tenant).salt(narrowing)
+
+    def maker(self, tenant: str) -> SaltMaker:
         secret = self._secret()
         handle = _keyed(secret, tenant=tenant)
         if self._read(_OWNER + handle) is None:
             require_name("a tenant", tenant)
             self._write_once(_OWNER + handle, tenant)
-        return _salt(secret, handle, narrowing, self._epoch(tenant))
+        return SaltMaker(secret, handle, self._epoch(tenant))
 
     def tenant_of(self, salt: object) -> str | None:
         """None for anything but a tenant's present salt."""
@@ -44,7 +71,7 @@ class Salts:
 
     def for_warm_up(self, narrowing: str | None = None) -> str:
         """For requests that hold published text alone. No tenant's salt is ever one of these."""
-        return _salt(self._secret(), _WARM_UP, narrowing, "")
+        return SaltMaker(self._secret(), _WARM_UP, "").salt(narrowing)
 
     def is_warm_up(self, salt: object) -> bool:
         parts = _FORM.fullmatch(salt) if isinstance(salt, str) else None
@@ -74,12 +101,6 @@ class Salts:
         """Returns what the row holds, since another process may have been first."""
         self._vocabulary._run("INSERT OR IGNORE INTO gateway VALUES (?, ?)", name, value)
         return self._read(name) or value
-
-
-def _salt(secret: str, handle: str, narrowing: str | None, epoch: str) -> str:
-    given = {} if narrowing is None else {"narrowing": narrowing}
-    narrowed = _keyed(secret, handle=handle, epoch=epoch, **given)
-    return f"d1-{handle}-{narrowed}-{_seal(secret, handle, narrowed, epoch)}"
 
 
 def _seal(secret: str, handle: str, narrowed: str, epoch: str) -> str:
