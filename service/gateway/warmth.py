@@ -24,7 +24,7 @@ _FAULTS = {
 
 
 class Warmth:
-    """A chunk is `held`, `too_short` to fill a match, `mismatched` in its token IDs, or left out as memory is `full`."""
+    """A chunk is `held`, `too_short` to match, `mismatched` in its token IDs, or left out as memory is `full`."""
 
     def __init__(self, client: WarmUpClient, vocabulary: Vocabulary, encoder: PromptEncoder) -> None:
         self.client = client
