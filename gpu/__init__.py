@@ -4,5 +4,17 @@ from gpu.engine import Engine
 from gpu.errors import EngineError, UnsupportedModelError
 from gpu.request import Request
 from gpu.results import Delta, Prefill, Reply, Stats, Usage
+from gpu.tiers.config import Tiers
 
-__all__ = ["Delta", "Engine", "EngineError", "Prefill", "Reply", "Request", "Stats", "UnsupportedModelError", "Usage"]
+__all__ = [
+    "Delta",
+    "Engine",
+    "EngineError",
+    "Prefill",
+    "Reply",
+    "Request",
+    "Stats",
+    "Tiers",
+    "UnsupportedModelError",
+    "Usage",
+]

@@ -10,13 +10,15 @@ from dedup.tokens import Tokens, common_prefix
 from gpu.scheduler import Work
 from gpu.store.block_store import BlockStore, Lease
 from gpu.store.pool import Slots
+from gpu.store.tree import Tree
+from gpu.tiers.opening import OpenTiers
 
 
 @dataclass(eq=False)
 class Build:
     """The start of a chunk's built form that a job needs, and the slots that the job has for it so far."""
 
-    scope: str
+    chunk: PublishedChunk
     tokens: Tokens
     slots: Slots
     computed: int = 0  # How many of them the job had to compute itself.
@@ -27,9 +29,9 @@ class Build:
 
 
 class Builder:
-    def __init__(self, store: BlockStore) -> None:
+    def __init__(self, store: BlockStore, tiers: OpenTiers | None) -> None:
         self.built_tokens = 0
-        self._store = store
+        self._store, self._tiers = store, tiers
         self._under_way: list[Build] = []
 
     def find(self, lengths: Mapping[PublishedChunk, int]) -> dict[PublishedChunk, Build]:
@@ -37,12 +39,14 @@ class Builder:
         builds = {}
         for chunk, length in lengths.items():
             tokens = chunk.built_tokens(length)
-            builds[chunk] = Build(chunk.scope, tokens, self._store.published(chunk.scope).lookup(tokens))
+            builds[chunk] = Build(chunk, tokens, self._store.published(chunk.scope).lookup(tokens))
         return builds
 
-    def complete(self, build: Build, lease: Lease, may_keep: Callable[[], bool]) -> Generator[Work | None, None, None]:
+    def complete(
+        self, build: Build, lease: Lease, may_keep: Callable[[PublishedChunk], bool], *, is_use: bool = True
+    ) -> Generator[Work | None, None, None]:
         """Fill `build.slots`. If another job is building the same tokens, wait for its copy rather than make one."""
-        tree = self._store.published(build.scope)
+        tree = self._store.published(build.chunk.scope)
         while build.missing:
             resident = tree.lookup(build.tokens)[len(build.slots) :]
             lease.adopt(resident)
@@ -50,17 +54,29 @@ class Builder:
             if any(self._overlap(build, other) for other in self._under_way):
                 yield None
             elif build.missing:
-                yield from self._compute(build, lease)
-        if may_keep():
-            tree.insert(build.tokens, build.slots)
+                yield from self._fill(build, tree, lease)
+        if may_keep(build.chunk):
+            tree.insert(build.tokens, build.slots, build.chunk.id, is_use=is_use)
+            if build.computed:
+                self.write(build)
             self._store.enforce_quota(tree.share)
 
-    def _compute(self, build: Build, lease: Lease) -> Generator[Work, None, None]:
+    def write(self, build: Build) -> bool:
+        """At once, and not when it is evicted, so that a restart finds it. False if the disk is too far behind."""
+        tree = self._store.published(build.chunk.scope)
+        if self._tiers is None or not tree.may_spill:
+            return True
+        return self._tiers.storage.write(tree.owner, build.chunk.id, build.tokens, build.slots)
+
+    def _fill(self, build: Build, tree: Tree, lease: Lease) -> Generator[Work | None, None, None]:
         positions = np.arange(len(build.slots), len(build.tokens), dtype=np.int32)
         table = np.concatenate([build.slots, lease.allocate(positions, shared=True)])
         self._under_way.append(build)
         try:
-            yield Work(build.tokens, table, positions)
+            if self._tiers and (stored := self._tiers.storage.find(tree.owner, build.tokens, len(build.slots))):
+                positions = positions[(yield from self._tiers.loader.load(stored, table)) - stored.start :]
+            if len(positions):
+                yield Work(build.tokens, table, positions)
         finally:
             self._under_way.remove(build)
         self.built_tokens += len(positions)
@@ -68,4 +84,5 @@ class Builder:
 
     @staticmethod
     def _overlap(build: Build, other: Build) -> bool:
-        return other.scope == build.scope and common_prefix(build.tokens, other.tokens) > len(build.slots)
+        is_alike = other.chunk.scope == build.chunk.scope
+        return is_alike and common_prefix(build.tokens, other.tokens) > len(build.slots)

@@ -32,6 +32,8 @@ from gpu.request import Request
 from gpu.results import Prefill, Reply, Stats
 from gpu.scheduler import Scheduler
 from gpu.store.block_store import BlockStore
+from gpu.tiers.config import Tiers
+from gpu.tiers.opening import open_tiers
 from gpu.withdrawal import Withdrawals
 
 DEFAULT_MAX_TOKENS = 256
@@ -66,6 +68,8 @@ class Engine:
         attention: str | None = None,
         reproducible: bool = True,
         cuda_graphs: bool = True,
+        tiers: Tiers | None = None,
+        speculation: float = 0.0,
     ) -> None:
         require_int("kv_tokens", kv_tokens, 2)
         if step_tokens is not None:
@@ -75,6 +79,10 @@ class Engine:
         require_tolerance(tolerance)
         if repair is not None and not (is_number(repair) and 0 <= repair <= 1):
             raise DedupError(f"repair must be a share from 0 to 1, not {repair!r}")
+        if not (is_number(speculation) and 0 <= speculation <= 0.5):
+            raise DedupError(f"speculation must be a share of the pool from 0 to 0.5, not {speculation!r}")
+        if not isinstance(tiers, Tiers | None):
+            raise DedupError(f"tiers must be a Tiers, not {type(tiers).__name__}")
         if not isinstance(vocabulary, Vocabulary | None):
             raise DedupError(f"vocabulary must be a Vocabulary, not {type(vocabulary).__name__}")
         self._vocabulary = Vocabulary() if vocabulary is None else vocabulary
@@ -90,16 +98,22 @@ class Engine:
         self._catalog = Catalog(self._vocabulary, self._encoder.tokenizer, self._encoder.template.header)
         self._intake = Intake(self._encoder, self._catalog, id_count)
         runner = ModelRunner(loaded, kv_tokens, limit, attention, reproducible)
-        store = BlockStore(kv_tokens)
-        withdrawals = Withdrawals(self._catalog, store)
-        self._shop = Workshop(store, Builder(store), runner, withdrawals, limit, float(tolerance), repair)
+        store, listing = BlockStore(kv_tokens), self._catalog.listing()
         self._stop_tokens = _stop_tokens(loaded, loaded_tokenizer)
         self._constraints = JsonConstraints(self._encoder.tokenizer, id_count, self._stop_tokens)
 
         step_tokens = step_tokens or (512 if runner.device.type == "cpu" else 2048)
         max_running = min(MAX_RUNNING, step_tokens - TAIL)  # A probe always fits beside everyone's decoding.
         batch = runner.new_batch(store.pool, Capacity(step_tokens, max_running, limit), cuda_graphs)
-        self._scheduler = Scheduler(runner, batch, max_running, store.quota_of, Pacer(max_stall) if max_stall else None)
+        lower = None
+        if tiers and (tiers.host_tokens or tiers.disk):
+            lower = open_tiers(tiers, runner, batch, store.pool, self._encoder.tokenizer.fingerprint, listing)
+            store.spill = lower.storage.spill
+        self._storage = lower.storage if lower else None
+        withdrawals = Withdrawals(self._catalog, store, self._storage, listing)
+        self._shop = Workshop(store, Builder(store, lower), runner, withdrawals, lower, limit, float(tolerance), repair)
+        pacer, costs = Pacer(max_stall) if max_stall else None, lower.loader.costs if lower else None
+        self._scheduler = Scheduler(runner, batch, max_running, store.quota_of, pacer, costs)
         self._driver = Driver(self._scheduler, withdrawals)
 
     @property
@@ -166,7 +180,9 @@ class Engine:
         With `pin` they stay until `unpin`, or until they are removed from the vocabulary.
         """
         jobs = [WarmJob(self._shop, self._request(), self._buildable(id_), pin) for id_ in _several(chunk_ids)]
-        return sum(self._driver.wait_for(self._driver.queue(job)) for job in jobs)
+        built = sum(self._driver.wait_for(self._driver.queue(job)) for job in jobs)
+        self._wait_for_disk()
+        return int(built)
 
     def unpin(self, chunk_ids: str | Iterable[str]) -> None:
         named = set(_several(chunk_ids))
@@ -185,6 +201,8 @@ class Engine:
             require_int("quota_tokens", quota_tokens, max(reserved_tokens, 2))
         with self._driver.locked():
             self._shop.store.set_limits(tenant, quota_tokens, reserved_tokens)
+            if self._storage and quota_tokens is not None:
+                self._storage.forget(tenant, chunks_too=True)
 
     def forget(self, tenant: str) -> None:
         """Drop a tenant's cached KV, history and tokenised text. Its requests under way finish, and keep nothing."""
@@ -192,6 +210,9 @@ class Engine:
         with self._driver.locked():
             self._scheduler.keep_nothing_of(tenant)
             self._shop.store.forget(tenant)
+            if self._storage:
+                self._storage.forget(tenant)
+        self._wait_for_disk()
 
     def merge(self) -> int:
         """Keep one copy of the prefixes that tenants have each computed, and return how many tokens that freed.
@@ -211,7 +232,9 @@ class Engine:
         with self._driver.locked():
             shop, pool = self._shop, self._shop.store.pool
             built, size = shop.builder.built_tokens, shop.runner.bytes_per_token
-            return Stats(pool.capacity, pool.free, pool.cached, pool.in_use, pool.peak, built, size, pool.merged)
+            slots = pool.capacity, pool.free, pool.cached, pool.in_use, pool.peak
+            lower = shop.tiers.figures() if shop.tiers else (0, 0, 0)
+            return Stats(*slots, built, size, pool.merged, *lower, pool.useful, pool.wasted)
 
     def tenant_tokens(self) -> dict[str, int]:
         """For the operator only: the logical size of each tenant's cache."""
@@ -221,12 +244,18 @@ class Engine:
     def close(self) -> None:
         """Fail the requests under way, stop the background thread, and take no more."""
         self._driver.close()
+        if self._storage and self._storage.disk:
+            self._storage.disk.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _wait_for_disk(self) -> None:
+        if self._storage and self._storage.disk:
+            self._storage.disk.wait()
 
     def _request(self) -> Request:
         return Request(self._driver.step_in_background)

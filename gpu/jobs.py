@@ -2,7 +2,6 @@
 
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
@@ -24,6 +23,7 @@ from gpu.results import MissReason, Prefill, Reply, Usage
 from gpu.scheduler import Steps, Work
 from gpu.store.block_store import BlockStore, Lease
 from gpu.store.pool import ABSENT, Positions, Slots, no_slots
+from gpu.tiers.opening import OpenTiers
 from gpu.withdrawal import Withdrawals
 
 DECODE_SLOTS = 16  # Taken at a time, so that nothing is evicted for tokens that are never generated.
@@ -37,6 +37,7 @@ class Workshop:
     builder: Builder
     runner: ModelRunner
     withdrawals: Withdrawals
+    tiers: OpenTiers | None
     context_limit: int
     tolerance: float
     repair: float | None
@@ -58,7 +59,9 @@ class WarmJob:
 
     def _steps(self, build: Build, lease: Lease) -> Steps:
         shop = self._shop
-        yield from shop.builder.complete(build, lease, partial(shop.withdrawals.is_published, self._chunk))
+        yield from shop.builder.complete(build, lease, shop.withdrawals.is_published)
+        while shop.withdrawals.is_published(self._chunk) and not shop.builder.write(build):
+            yield None
         if self._pin and shop.withdrawals.is_published(self._chunk):
             try:
                 shop.store.pin(self._chunk, build.tokens, build.slots)
@@ -90,14 +93,15 @@ class PromptJob:
         miss_reason: MissReason | None = "reuse_off"
         if order.reuse != "off":
             own = shop.store.private(order.tenant, order.salt)
-            layout = lay_out(order.still_usable(shop.withdrawals.listing), own, self.length, self._limits)
+            usable, storage = order.still_usable(shop.withdrawals.listing), shop.tiers.storage if shop.tiers else None
+            layout = lay_out(usable, own, self.length, self._limits, storage)
             miss_reason = own.recent.miss_reason(order.prompt.tokens, layout.inherited, order.reuse == "blend")
             if miss_reason == "first_request" and not self.keep:
                 miss_reason = "not_kept"
         builds = shop.builder.find(layout.builds)
         resident = [no_slots(), *(part.slots for part in layout.owned), *(build.slots for build in builds.values())]
         private = self.length - layout.inherited - layout.moved + self._limits.repairs(layout.moved)
-        fresh = private + sum(build.missing for build in builds.values())
+        fresh = private + sum(map(len, layout.stored)) + sum(build.missing for build in builds.values())
         lease = shop.store.lease(order.tenant, np.concatenate(resident), fresh)
         return (lease, self._steps(layout, builds, lease, miss_reason)) if lease else None
 
@@ -105,12 +109,14 @@ class PromptJob:
         self, layout: Layout, builds: dict[PublishedChunk, Build], lease: Lease, miss_reason: MissReason | None
     ) -> Steps:
         shop, count = self._shop, self._prompt_length
-        for chunk, build in builds.items():
-            yield from shop.builder.complete(build, lease, partial(shop.withdrawals.is_published, chunk))
+        for build in builds.values():
+            shop.store.pool.vindicate(build.slots)
+            yield from shop.builder.complete(build, lease, shop.withdrawals.is_published)
         for start, slots in layout.owned:
             self._table[start : start + len(slots)] = slots
         for start, stop, chunk, source in layout.borrowed:
             self._table[start:stop] = builds[chunk].slots[source : source + stop - start]
+        rebuilt = yield from self._restore(layout, lease)
         computed = self._table == ABSENT
 
         repaired, probed = yield from self._choose_repairs(layout, lease)
@@ -121,7 +127,7 @@ class PromptJob:
         positions = np.flatnonzero(computed[:count]).astype(np.int32)
         logits = yield from self._compute(positions)
         cached = count - len(positions)
-        usage = Usage(count, cached, cached - layout.exact, len(positions) + probed)
+        usage = Usage(count, cached - rebuilt, cached - layout.exact, len(positions) + probed + rebuilt)
         self._keep(layout, lease, count)
 
         result: Prefill | Reply
@@ -133,6 +139,19 @@ class PromptJob:
         written = count + max(len(self.request.tokens) - 1, 0)
         self._keep(layout, lease, written, history=true_runs(computed[:written]))
         return result
+
+    def _restore(self, layout: Layout, lease: Lease) -> Generator[Work | None, None, int]:
+        """Returns how many stored tokens were computed again: here, so that the probe sees the same either way."""
+        rebuilt = 0
+        if (tiers := self._shop.tiers) is None:
+            return rebuilt
+        for stored in layout.stored:
+            self._table[stored.start : stored.stop] = lease.allocate(stored.frames)
+            reached = yield from tiers.loader.load(stored, self._table)
+            if reached < stored.stop:
+                yield from self._compute(np.arange(reached, stored.stop, dtype=np.int32))
+                rebuilt += stored.stop - reached
+        return rebuilt
 
     def _choose_repairs(self, layout: Layout, lease: Lease) -> Generator[Work, None, tuple[Positions, int]]:
         """The newly moved positions to recompute, and how many tokens the probe took."""
@@ -188,10 +207,11 @@ class PromptJob:
         if self._order.reuse == "off" or not self.keep or not lease.may_keep:
             return
         own, exact = self._shop.store.private(self._order.tenant, self._order.salt), layout.exact_until(length)
-        own.exact.insert(self._tokens[:exact], self._table[:exact])
+        is_first = history is None
+        own.exact.insert(self._tokens[:exact], self._table[:exact], is_use=is_first)
         if exact < length:
-            own.blended.insert(self._tokens[:length], self._table[:length])
-        if history is None:
+            own.blended.insert(self._tokens[:length], self._table[:length], is_use=is_first)
+        if is_first:
             own.recent.add(self._order.prompt.tokens, blended=exact < length)
         if runs := [slice(start, stop) for start, stop in history or () if stop - start >= MIN_RUN]:
             repeats = echoes(self._tokens[:length])

@@ -21,6 +21,8 @@ from gpu.repair import Move
 from gpu.store.block_store import TenantCache
 from gpu.store.history import ResidentRun
 from gpu.store.pool import Slots
+from gpu.store.tree import Tree
+from gpu.tiers.storage import Storage, Stored
 
 _MOST_ECHO_CHANGED = 0.4
 
@@ -58,6 +60,7 @@ class Layout:
     inherited: int = 0  # That, and what follows it on an earlier blended path.
     owned: list[Owned] = field(default_factory=list)
     borrowed: list[Borrowed] = field(default_factory=list)
+    stored: list[Stored] = field(default_factory=list)  # The tenant's own, in the tiers.
     moves: list[Move] = field(default_factory=list)
     builds: dict[PublishedChunk, int] = field(default_factory=dict)  # How much of each built form is needed.
 
@@ -81,21 +84,30 @@ class Layout:
         return self.exact if self.inherited > self.exact else min((m.start for m in self.moves), default=length)
 
 
-def lay_out(order: Order, own: TenantCache, length: int, limits: Limits) -> Layout:
+def lay_out(order: Order, own: TenantCache, length: int, limits: Limits, storage: Storage | None) -> Layout:
     """`length` counts the prompt and what may be generated. The layout always fits an otherwise empty pool."""
     layout = Layout()
     reusable = order.prompt.tokens[:-1]  # The last token is always computed: it gives the logits.
+
+    def continue_from_storage(tree: Tree) -> None:
+        if storage and (stored := storage.find(tree.owner, reusable, layout.inherited)):
+            layout.stored.append(stored)
+            layout.inherited = stored.stop
+
     own_prefix = own.exact.lookup(reusable)
     opening_length = min(order.opening_length, len(reusable))
     if order.opening and opening_length > len(own_prefix):
         layout.borrow(Borrowed(0, opening_length, order.opening, 0))
     else:
         layout.owned.append(Owned(0, own_prefix))
-    layout.exact = layout.inherited = max(opening_length, len(own_prefix))
+    layout.inherited = max(opening_length, len(own_prefix))
+    continue_from_storage(own.exact)
+    layout.exact = layout.inherited
     if order.reuse == "blend":
         inherited = own.blended.lookup(reusable)[layout.exact :]
         layout.owned.append(Owned(layout.exact, inherited))
         layout.inherited += len(inherited)
+        continue_from_storage(own.blended)
         moving = replace(layout, owned=[*layout.owned], borrowed=[*layout.borrowed], moves=[], builds={**layout.builds})
         _add_moves(moving, order, own, limits.capacity - length, limits)
         if moving.moved >= MIN_MOVED or limits.repair is not None:

@@ -14,6 +14,7 @@ class PromptOptions(TypedDict, total=False):
     reuse: Reuse
     salt: str | None
     keep: bool
+    profile: bool
 
 
 class ReplyOptions(PromptOptions, total=False):
@@ -40,6 +41,7 @@ class Options:
     reuse: Reuse = "exact"
     salt: str | None = None
     keep: bool = True
+    profile: bool = False
     max_tokens: int | None = None
     truncate_reply: bool = False
     temperature: float = 0.0

@@ -66,6 +66,11 @@ class Stats:
     built_tokens: int  # Put through the model to build published chunks, since the start.
     bytes_per_token: int
     merged_tokens: int  # Cached for a tenant, but stored in another's copy.
+    host_tokens: int = 0  # In host memory, behind the pool.
+    disk_bytes: int = 0
+    loaded_tokens: int = 0  # Brought back from either, since the start.
+    useful_prefetched_tokens: int = 0  # Loaded or built on a prediction, and then asked for.
+    wasted_prefetched_tokens: int = 0  # The same, but evicted first.
 
     @property
     def kv_bytes(self) -> int:

@@ -17,6 +17,9 @@ from gpu.pacing import Pacer
 from gpu.request import Request
 from gpu.store.block_store import Lease
 from gpu.store.pool import Positions, Slots
+from gpu.tiers.costs import MIN_TIMED_TOKENS, Costs
+
+LOAD_POLL_SECONDS = 0.0001
 
 
 @dataclass
@@ -63,13 +66,14 @@ class Scheduler:
         max_running: int,
         quota_of: Callable[[str | None], int | None],
         pacer: Pacer | None,
+        costs: Costs | None,
     ) -> None:
         self.inbox: deque[Job] = deque()  # Any thread may append. All else runs under the engine's lock.
         self.running: list[Running] = []
         self._waiting: dict[str | None, deque[Job]] = {}
         self._served: dict[str | None, int] = {}  # Tokens, for the tenants that have work.
         self._runner, self._batch, self._max_running = runner, batch, max_running
-        self._quota_of, self._pacer = quota_of, pacer
+        self._quota_of, self._pacer, self._costs = quota_of, pacer, costs
 
     @property
     def is_busy(self) -> bool:
@@ -86,6 +90,8 @@ class Scheduler:
             self._run(packed)
             if self._pacer and len(prefill) < len(packed):
                 self._pacer.observe(sum(prefill), time.perf_counter() - started)
+        elif self.running:  # All wait for loads, whose threads need the interpreter.
+            time.sleep(LOAD_POLL_SECONDS)
 
     def tidy(self) -> None:
         """Take in what has arrived, and end what was cancelled."""
@@ -171,7 +177,7 @@ class Scheduler:
 
     def _run(self, packed: list[tuple[Running, Work, Sequence]]) -> None:
         try:
-            logits = iter(self._runner.run(self._batch))
+            logits = iter(self._timed_pass())
         except REQUEST_FAILURES as error:
             traceback.clear_frames(error.__traceback__)  # They hold the pass's tensors.
             if len(packed) == 1:
@@ -188,6 +194,14 @@ class Scheduler:
             running.work = None
         for running in finished:
             self._advance(running)
+
+    def _timed_pass(self) -> torch.Tensor:
+        started, tokens = time.perf_counter(), self._batch.tokens.length
+        logits = self._runner.run(self._batch)
+        if self._costs and tokens >= MIN_TIMED_TOKENS:
+            self._runner.finish()
+            self._costs.computed(tokens, time.perf_counter() - started)
+        return logits
 
     def _run_apart(self, packed: list[tuple[Running, Work, Sequence]]) -> None:
         """After a shared pass has failed, so that no tenant gets an error for another's request."""

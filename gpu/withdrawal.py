@@ -7,6 +7,7 @@ from dedup.identity import group_scope
 from dedup.published import Published, PublishedChunk
 from dedup.vocabulary import Listing, scopes_of
 from gpu.store.block_store import BlockStore
+from gpu.tiers.storage import Storage, published_ids
 
 
 @dataclass(frozen=True)
@@ -17,10 +18,9 @@ class Change:
 
 
 class Withdrawals:
-    def __init__(self, catalog: Catalog, store: BlockStore) -> None:
-        self._catalog = catalog
-        self._store = store
-        self.listing = catalog.listing()  # The state that the store agrees with.
+    def __init__(self, catalog: Catalog, store: BlockStore, storage: Storage | None, listing: Listing) -> None:
+        self._catalog, self._store, self._storage = catalog, store, storage
+        self.listing = listing  # The state that the store and the tiers agree with.
 
     def is_published(self, chunk: PublishedChunk) -> bool:
         return chunk.key in self.listing.chunks.get(chunk.scope, ())
@@ -43,6 +43,10 @@ class Withdrawals:
                 self._store.revoke(tenant, group_scope(group))
         for scope, remaining in change.shrunk.items():
             self._withdraw(scope, remaining)
+        if change.shrunk:
+            self._store.ranking.keep_only(published_ids(now))
+        if self._storage:
+            self._storage.follow(before, now)
         # A running request finishes with what it holds, but must not put any of it back.
         for lease in self._store.leases:
             if lease.tenant is not None:

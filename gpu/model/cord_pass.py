@@ -1,6 +1,6 @@
 """How a pass reaches each layer of the model: as a keyword argument, so that no state is global."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ class CordPass:
     values: torch.Tensor
     rotaries: Sequence[Rotary]
     attention: CordAttention
+    before_layer: Callable[[], None] | None = None  # It may raise, to give the pass up.
 
     def attend(
         self,
@@ -28,6 +29,8 @@ class CordPass:
         soft_cap: float | None,
     ) -> torch.Tensor:
         """Store one layer's new keys and values, and attend. All are [tokens, heads, dim]."""
+        if self.before_layer:
+            self.before_layer()
         layer = Layer(self.keys[index], self.values[index], self.rotaries[index], scale, window, soft_cap)
         self.attention.store(keys, values, layer)
         return self.attention(queries, layer)

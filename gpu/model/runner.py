@@ -1,5 +1,6 @@
 """Calls the model on a batch, with its keys and values in the pool."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -27,8 +28,8 @@ class ModelRunner:
     def __init__(self, model: Any, cells: int, context_limit: int, attention: str | None, reproducible: bool) -> None:
         config = model.config
         self.device: torch.device = model.device
-        self._model = model
-        attention = default_attention(self.device) if attention is None else attention
+        self.model, self.is_reproducible = model, reproducible
+        self.attention_name = attention = default_attention(self.device) if attention is None else attention
         self._attention = choose_attention(attention, self.device)
         self._has_kernels = attention == "triton"
         self._graphs: Graphs | None = None
@@ -49,7 +50,7 @@ class ModelRunner:
 
     def new_batch(self, pool: SlotPool, capacity: Capacity, with_graphs: bool) -> Batch:
         """The batch for all later passes. Experts follow the data, so a model with them can't be recorded."""
-        config = self._model.config
+        config = self.model.config
         batch = Batch(pool, capacity, config.num_attention_heads, config.num_key_value_heads, self.device)
         if with_graphs and self._has_kernels and _can_record(self.device) and config.model_type not in EXPERT_TYPES:
             with torch.inference_mode(), self._on_device():
@@ -57,16 +58,21 @@ class ModelRunner:
                 self._graphs = Graphs(batch, partial(self._forward, batch), logits)
         return batch
 
-    def run(self, batch: Batch) -> torch.Tensor:
-        """Write the batch's KV, and return the logits of its `logit_rows`."""
+    def run(self, batch: Batch, before_layer: Callable[[], None] | None = None) -> torch.Tensor:
+        """Write the batch's KV, and return the logits of its `logit_rows`. A recorded pass skips `before_layer`."""
         with torch.inference_mode(), self._on_device():
             if self._graphs:
                 logits = self._graphs.run()
             else:
                 batch.upload()
-                logits = self._forward(batch)
+                logits = self._forward(batch, before_layer)
         batch.mark_written()
         return logits
+
+    def finish(self) -> None:
+        """Wait for the passes that the device still has to run."""
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
 
     def same_bytes(self, one: Cells, other: Cells) -> bool:
         """Bytes, since as numbers 0 equals -0."""
@@ -76,7 +82,7 @@ class ModelRunner:
 
     def copy_out(self, table: Cells, frames: Positions) -> DynamicCache:
         """A table's KV as a stock cache, each key turned from its frame to its position."""
-        cache = DynamicCache(config=self._model.config)
+        cache = DynamicCache(config=self.model.config)
         cells = torch.from_numpy(table).to(self.device)
         shifts = torch.from_numpy(np.arange(len(table), dtype=np.int32) - frames).to(self.device)
         for index, rotary in enumerate(self.rotaries if len(table) else ()):
@@ -84,14 +90,14 @@ class ModelRunner:
             cache.update(keys.transpose(0, 1)[None], self.values[index][cells].transpose(0, 1)[None], index)
         return cache
 
-    def _forward(self, batch: Batch) -> torch.Tensor:
-        logits: torch.Tensor = self._model(
+    def _forward(self, batch: Batch, before_layer: Callable[[], None] | None = None) -> torch.Tensor:
+        logits: torch.Tensor = self.model(
             input_ids=batch.tokens.filled[None],
             position_ids=batch.positions.filled[None],
             use_cache=False,
             logits_to_keep=batch.logit_rows.filled,
             return_dict=True,
-            cord_pass=CordPass(self.keys, self.values, self.rotaries, self._attention(batch)),
+            cord_pass=CordPass(self.keys, self.values, self.rotaries, self._attention(batch), before_layer),
         ).logits[0]
         return logits
 

@@ -7,17 +7,21 @@ from dataclasses import dataclass
 import numpy as np
 
 from dedup import DedupError
-from dedup.identity import scope_owner
+from dedup.identity import scope_owner, tenant_scope
 from dedup.published import PublishedChunk
 from dedup.tokens import Tokens
 from gpu.errors import StoreError
-from gpu.store.eviction import Picker, evict, trim
+from gpu.store.eviction import Evictor, Picker
 from gpu.store.history import ResidentHistory
 from gpu.store.pool import Positions, SlotMask, SlotPool, Slots, distinct, no_slots
+from gpu.store.ranking import Ranking
 from gpu.store.recent import RecentPrompts
-from gpu.store.tree import Block, Share, Tree
+from gpu.store.tree import Block, Owner, Share, Tree
 
 MAX_SALTS = 256  # For each tenant. Past it, the least recently used one's cache goes.
+
+# Given a path's owner, chunk, tokens and slots, and the position from which it is about to be evicted.
+Spill = Callable[[Owner, str | None, Tokens, Slots, int], None]
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,9 @@ class BlockStore:
     def __init__(self, capacity: int) -> None:
         self.pool = SlotPool(capacity)
         self.leases: set[Lease] = set()
-        self._recency: OrderedDict[Block, Tree] = OrderedDict()
+        self.ranking = Ranking(capacity)
+        self.spill: Spill | None = None
+        self._evictor = Evictor(self.pool, self.ranking, self._spill)
         self._published: dict[str, Tree] = {}
         self._tenants: dict[str, OrderedDict[str | None, TenantCache]] = {}
         self.shares: dict[str, Share] = {}
@@ -52,7 +58,7 @@ class BlockStore:
             # A tenant's own chunks are in its share, or it could take the pool, and feel out others' use of it.
             owner = scope_owner(scope)
             share = None if owner is None else self.shares.setdefault(owner, Share())
-            self._published[scope] = Tree(self.pool, self._recency, share, is_published=True)
+            self._published[scope] = Tree(self.pool, self.ranking, Owner(scope, "published"), share)
         return self._published[scope]
 
     def private(self, tenant: str, salt: str | None = None) -> TenantCache:
@@ -60,7 +66,9 @@ class BlockStore:
         if salt not in caches:
             if len(caches) >= MAX_SALTS:
                 caches.popitem(last=False)[1].cut(self._everything())
-            exact, blended = (Tree(self.pool, self._recency, self.shares.setdefault(tenant, Share())) for _ in range(2))
+            scope, share = tenant_scope(tenant), self.shares.setdefault(tenant, Share())
+            exact = Tree(self.pool, self.ranking, Owner(scope, "exact", salt), share)
+            blended = Tree(self.pool, self.ranking, Owner(scope, "blended", salt), share)
             # Twice the pool, since runs that have lost their slots count until they are next matched.
             history = ResidentHistory(tenant, self.pool, 2 * self.pool.capacity)
             caches[salt] = TenantCache(exact, blended, history, RecentPrompts())
@@ -88,7 +96,7 @@ class BlockStore:
 
     def enforce_quota(self, share: Share | None) -> None:
         if share and share.quota is not None and share.size > share.quota:
-            trim(self._recency, share, share.quota, self._pinned_slots())
+            self._evictor.trim(share, share.quota)
 
     def pin(self, chunk: PublishedChunk, tokens: Tokens, slots: Slots) -> None:
         if not any(pinned.id == chunk.id for pinned in self.pins):
@@ -96,14 +104,18 @@ class BlockStore:
             self._pinned += len(slots)
             self.pins = {**self.pins, chunk: Lease(self, None, slots, 0)}  # Replaced whole: any thread may read it.
             tree = self.published(chunk.scope)
-            tree.insert(tokens, slots)  # A quota may have trimmed it since it was built.
+            self.pool.pinned[slots] = True
+            tree.insert(tokens, slots, chunk.id, is_use=False)  # A quota may have trimmed it since it was built.
             self.enforce_quota(tree.share)
 
     def unpin(self, picks: Callable[[PublishedChunk], bool]) -> None:
         for chunk in filter(picks, self.pins):
             self._pinned -= len(self.pins[chunk].held[0])
+            self.pool.pinned[self.pins[chunk].held[0]] = False
             self.pins[chunk].release()
         self.pins = {chunk: lease for chunk, lease in self.pins.items() if lease in self.leases}
+        for lease in self.pins.values():  # Two chunks can start alike.
+            self.pool.pinned[lease.held[0]] = True
         for share in self.shares.values():
             self.enforce_quota(share)
 
@@ -121,6 +133,7 @@ class BlockStore:
 
     def make_room(self, count: int, tenant: str | None) -> None:
         """Against one-off traffic: a tenant with over half the pool pays first, and published blocks may keep half."""
+        self.ranking.advance(count)
         if count <= self.pool.free:
             return
         half, own = self.pool.capacity // 2, self.shares.get(tenant or "")
@@ -129,7 +142,10 @@ class BlockStore:
             first.append(lambda tree: tree.share is own)
         if sum(tree.size for tree in self._published.values() if not tree.share) <= half:
             first.append(lambda tree: tree.share is not None)
-        evict(self.pool, self._recency, count, first, own, self._pinned_slots())
+        self._evictor.evict(count, first, own)
+
+    def drop_speculative(self, count: int) -> None:
+        self._evictor.drop_speculative(self.pool.free + count)
 
     def withdraw(self, scope: str, still_published: Callable[[Tokens], int]) -> None:
         """Shorten each of a scope's paths to its part that is still published, and cut the paths that used the rest."""
@@ -166,7 +182,7 @@ class BlockStore:
             raise StoreError("the sizes of the trees are wrong")
         if sum(share.size for share in self.shares.values()) != sum(tree.size for tree in trees if tree.share):
             raise StoreError("the sizes of the shares are wrong")
-        if {block for tree in trees for block in tree.blocks()} != set(self._recency):
+        if {block for tree in trees for block in tree.blocks()} != set(self.ranking.recency):
             raise StoreError("the eviction order and the trees hold different blocks")
         if self.pool.held_slots + sum(lease.promised for lease in self.leases) > self.pool.capacity:
             raise StoreError("more slots are promised than exist")
@@ -181,8 +197,9 @@ class BlockStore:
         if count > 0 and total > half:
             raise DedupError(f"reserved and pinned tokens would be {total:,}, past half of kv_tokens ({half:,})")
 
-    def _pinned_slots(self) -> SlotMask:
-        return self._mask(np.concatenate([no_slots(), *(lease.held[0] for lease in self.pins.values())]))
+    def _spill(self, leaf: Block, tree: Tree, length: int) -> None:
+        if self.spill and tree.may_spill:
+            self.spill(tree.owner, leaf.chunk, *leaf.path(), leaf.start + length)
 
     def _everything(self) -> SlotMask:
         return np.ones(self.pool.slot_count, dtype=np.bool_)

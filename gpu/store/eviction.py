@@ -1,82 +1,98 @@
 """Chooses what leaves the pool."""
 
-from collections import OrderedDict
+import heapq
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
 from gpu.store.pool import SlotMask, SlotPool
+from gpu.store.ranking import Ranking
 from gpu.store.tree import Block, Share, Tree
 
 Rule = Callable[[Block, Tree], int]  # How many of a leaf's leading slots must stay.
 Picker = Callable[[Tree], bool]
+Spill = Callable[[Block, Tree, int], None]  # Told that a leaf is about to be cut to that length.
 
 
-def evict(
-    pool: SlotPool,
-    recency: OrderedDict[Block, Tree],
-    count: int,
-    first: list[Picker],
-    own: Share | None,
-    pinned: SlotMask,
-) -> None:
-    """Trim the least recently used leaves until `count` slots are free, starting with the trees that `first` picks.
+@dataclass
+class Evictor:
+    pool: SlotPool
+    ranking: Ranking
+    spill: Spill
 
-    Reserved shares go last, and the requester's `own` before another's: admission sees to it that those are never
-    needed. Pinned chunks stay. Succeeds whenever that many slots are not in use.
-    """
+    def evict(self, count: int, first: list[Picker], own: Share | None) -> None:
+        """Trim the leaves that are worth least until `count` slots are free, first in the trees that `first` picks.
 
-    def reserved(leaf: Block, tree: Tree) -> int:
-        excess = tree.share.size - tree.share.reserved if tree.share else len(leaf.slots)
-        return min(max(len(leaf.slots) - excess, 0), len(leaf.slots))
+        Reserved shares go last, and the requester's `own` before another's: admission sees to it that those are never
+        needed. Pinned chunks stay. Succeeds whenever that many slots are not in use.
+        """
 
-    def idle(leaf: Block, tree: Tree) -> int:
+        def idle_among(picks: Picker) -> Rule:
+            return lambda leaf, tree: self._idle(leaf, tree) if picks(tree) else len(leaf.slots)
+
+        # A request may hold the middle of a path. Only giving up that path frees what stands before it.
+        def unreserved_private(leaf: Block, tree: Tree) -> int:
+            return self._idle(leaf, tree) if tree.is_published else _reserved(leaf, tree)
+
+        def own_too(leaf: Block, tree: Tree) -> int:
+            return 0 if tree.share is own else _reserved(leaf, tree)
+
+        for rule in (*map(idle_among, first), self._idle, unreserved_private, _reserved):
+            self._sweep(count, rule, self.ranking.worth)
+        # Worth follows a clock that all tenants drive, so it must not decide what a reserve keeps.
+        for rule in (own_too, lambda *_: 0):
+            if self.pool.free < count:
+                self._sweep(count, rule, {block: age for age, block in enumerate(self.ranking.recency)}.__getitem__)
+
+    def drop_speculative(self, count: int) -> None:
+        """Until `count` slots are free, or none is left that could go."""
+
+        def speculative(leaf: Block, tree: Tree) -> int:
+            return max(_through_last(~self.pool.speculative[leaf.slots]), self._idle(leaf, tree))
+
+        self._sweep(count, speculative, self.ranking.worth)
+
+    def trim(self, share: Share, size: int) -> None:
+        """Bring a share down to `size`, as far as pins allow."""
+        for block, tree in list(self.ranking.recency.items()):
+            if tree.share is share and share.size > size and not block.children:
+                tree.trim(block, max(len(block.slots) - (share.size - size), self._pinned_part(block, tree)))
+
+    def _sweep(self, count: int, rule: Rule, worth: Callable[[Block], float]) -> None:
+        pool, trees, has_trimmed = self.pool, self.ranking.recency, True
+        while pool.free < count and has_trimmed:  # Trimming one path can leave another's slots idle.
+            has_trimmed = False
+            leaves = [(worth(block), age, block) for age, block in enumerate(trees) if not block.children]
+            heapq.heapify(leaves)
+            while leaves and pool.free < count:
+                _, age, leaf = heapq.heappop(leaves)
+                tree, parent = trees[leaf], leaf.parent
+                if (floor := max(rule(leaf, tree), self._pinned_part(leaf, tree))) == len(leaf.slots):
+                    continue
+                freed = np.cumsum(pool.dropping_frees(leaf.slots[floor:][::-1]))
+                length = max(floor, len(leaf.slots) - int(np.searchsorted(freed, count - pool.free)) - 1)
+                self.spill(leaf, tree, length)
+                tree.trim(leaf, length)
+                has_trimmed = True
+                if parent is not None and parent in trees and not parent.children:
+                    heapq.heappush(leaves, (worth(parent), age, parent))
+
+    def _idle(self, leaf: Block, tree: Tree) -> int:
+        pool = self.pool
         held = pool.holds[leaf.slots] > 0
         # Dropping a published slot that a tenant's path keeps frees nothing, and invites a second copy.
         busy = held | (pool.keeps[leaf.slots] > 1) if tree.is_published else held & ~pool.shared[leaf.slots]
-        return max(_through_last(busy), reserved(leaf, tree))
+        return max(_through_last(busy), _reserved(leaf, tree))
 
-    def idle_among(picks: Picker) -> Rule:
-        return lambda leaf, tree: idle(leaf, tree) if picks(tree) else len(leaf.slots)
-
-    # A request may hold the middle of a path. Only giving up that path frees what stands before it.
-    def unreserved_private(leaf: Block, tree: Tree) -> int:
-        return idle(leaf, tree) if tree.is_published else reserved(leaf, tree)
-
-    def own_too(leaf: Block, tree: Tree) -> int:
-        return 0 if tree.share is own else reserved(leaf, tree)
-
-    rules: list[Rule] = [*map(idle_among, first), idle, unreserved_private, reserved, own_too, lambda *_: 0]
-    for rule in rules:
-        while pool.free < count and _sweep(pool, recency, count, rule, pinned):
-            pass
+    def _pinned_part(self, leaf: Block, tree: Tree) -> int:
+        return _through_last(self.pool.pinned[leaf.slots]) if tree.is_published else 0
 
 
-def trim(recency: OrderedDict[Block, Tree], share: Share, size: int, pinned: SlotMask) -> None:
-    """Bring a share down to `size`, as far as pins allow."""
-    for block, tree in list(recency.items()):
-        if tree.share is share and share.size > size and not block.children:
-            tree.trim(block, max(len(block.slots) - (share.size - size), _pinned_part(block, tree, pinned)))
-
-
-def _pinned_part(leaf: Block, tree: Tree, pinned: SlotMask) -> int:
-    return _through_last(pinned[leaf.slots]) if tree.is_published else 0
+def _reserved(leaf: Block, tree: Tree) -> int:
+    excess = tree.share.size - tree.share.reserved if tree.share else len(leaf.slots)
+    return min(max(len(leaf.slots) - excess, 0), len(leaf.slots))
 
 
 def _through_last(marked: SlotMask) -> int:
     return int(np.flatnonzero(marked)[-1]) + 1 if marked.any() else 0
-
-
-def _sweep(pool: SlotPool, recency: OrderedDict[Block, Tree], count: int, rule: Rule, pinned: SlotMask) -> bool:
-    trimmed = False
-    for block, tree in list(recency.items()):
-        if pool.free >= count:
-            break
-        if block.children or (floor := max(rule(block, tree), _pinned_part(block, tree, pinned))) == len(block.slots):
-            continue
-        from_end = block.slots[floor:][::-1]
-        freed = np.cumsum(pool.dropping_frees(from_end))
-        enough = int(np.searchsorted(freed, count - pool.free)) + 1
-        tree.trim(block, max(floor, len(block.slots) - enough))
-        trimmed = True
-    return trimmed

@@ -40,9 +40,11 @@ class SlotPool:
         self.frame = np.zeros(capacity, dtype=np.int32)  # The position that the slot's key is rotated for.
         self.written = np.zeros(capacity, dtype=np.bool_)
         self.shared = np.zeros(capacity, dtype=np.bool_)  # Built from published text.
+        self.pinned = np.zeros(capacity, dtype=np.bool_)
+        self.speculative = np.zeros(capacity, dtype=np.bool_)  # Filled on a prediction, and not asked for yet.
         self.generation = np.zeros(capacity, dtype=np.int64)  # Rises when freed, which ends weak references.
         self._free_slots, self._free_cells = _FreeList(capacity), _FreeList(capacity)
-        self.peak = 0
+        self.peak = self.useful = self.wasted = 0  # The last two count speculative slots.
 
     @property
     def slot_count(self) -> int:
@@ -80,6 +82,10 @@ class SlotPool:
         self.frame[slots] = frames
         self.shared[slots] = shared
         return slots
+
+    def vindicate(self, slots: Slots) -> None:
+        """A request has asked for them."""
+        self.useful += self._end_speculation(slots)
 
     def hold(self, slots: Slots) -> None:
         self._add(self.holds, slots)
@@ -135,9 +141,15 @@ class SlotPool:
             raise StoreError("a slot would be released twice")
         freed = distinct(slots[(self.holds[slots] == 0) & (self.keeps[slots] == 0)])
         self.written[freed] = False
+        self.wasted += self._end_speculation(freed)
         self.generation[freed] += 1
         self._vacate(freed)
         self._free_slots.put(freed)
+
+    def _end_speculation(self, slots: Slots) -> int:
+        ended = distinct(slots[self.speculative[slots]])
+        self.speculative[ended] = False
+        return len(ended)
 
     def _vacate(self, slots: Slots) -> None:
         cells = self.cell[slots]
@@ -146,7 +158,7 @@ class SlotPool:
 
     def _add_slots(self) -> None:
         self._free_slots.widen(self.capacity)
-        for name in ("cell", "holds", "keeps", "frame", "written", "shared", "generation"):
+        for name in ("cell", "holds", "keeps", "frame", "written", "shared", "pinned", "speculative", "generation"):
             setattr(self, name, np.pad(getattr(self, name), (0, self.capacity)))
 
 

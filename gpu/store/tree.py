@@ -1,25 +1,52 @@
 """A radix tree from token sequences to slots. It is keyed by the tokens themselves, so nothing can collide."""
 
-from collections import OrderedDict
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import numpy as np
 
+from dedup.identity import scope_owner
 from dedup.tokens import Tokens, common_prefix
 from gpu.store.pool import SlotMask, SlotPool, Slots, no_slots
+from gpu.store.ranking import Ranking
+
+
+class Owner(NamedTuple):
+    """Whose a tree's paths are."""
+
+    scope: str
+    kind: Literal["published", "exact", "blended"]
+    salt: str | None = None
+
+    @property
+    def tenant(self) -> str | None:
+        return scope_owner(self.scope)
+
+    @property
+    def is_private(self) -> bool:
+        return self.tenant is not None
 
 
 class Block:
     """A run of written slots with their tokens. It is split and trimmed, but its slots are never written."""
 
-    __slots__ = ("children", "parent", "slots", "tokens")
+    __slots__ = ("children", "chunk", "parent", "slots", "start", "tokens", "uses")
 
     def __init__(self, tokens: Tokens, slots: Slots, parent: "Block | None") -> None:
         self.tokens = tokens.copy()  # A view would keep its whole base array alive.
         self.slots = slots.copy()
         self.parent = parent
         self.children: dict[int, Block] = {}
+        self.start: int = parent.start + len(parent.tokens) if parent else 0
+        self.chunk: str | None = None  # The last published chunk that was used through it.
+        self.uses = -math.inf  # As the ranking counts them.
+
+    def path(self) -> tuple[Tokens, Slots]:
+        """From the root to its end."""
+        blocks = _ancestry(self)[::-1]
+        return np.concatenate([b.tokens for b in blocks]), np.concatenate([b.slots for b in blocks])
 
 
 @dataclass(eq=False)
@@ -32,26 +59,27 @@ class Share:
 
 
 class Tree:
-    """Keeps each slot once for each place where it stands.
+    """Keeps each slot once for each place where it stands."""
 
-    `recency` lists the blocks of all trees, least recently used first, and a block always before its parent.
-    """
-
-    def __init__(
-        self, pool: SlotPool, recency: "OrderedDict[Block, Tree]", share: Share | None, is_published: bool = False
-    ) -> None:
+    def __init__(self, pool: SlotPool, ranking: Ranking, owner: Owner, share: Share | None) -> None:
+        self.owner = owner
         self.share = share  # None for chunks that are published beyond one tenant.
-        self.is_published = is_published
+        self.is_published = owner.kind == "published"
         self.size = 0
         self._pool = pool
-        self._recency = recency
+        self._ranking = ranking
         self._root = Block(no_slots(), no_slots(), None)
+
+    @property
+    def may_spill(self) -> bool:
+        """A quota bounds all that is kept for a tenant. Past it, other tenants' traffic would decide what stays."""
+        return self.share is None or self.share.quota is None
 
     def lookup(self, tokens: Tokens) -> Slots:
         """The slots of the longest stored prefix of `tokens`. Changes nothing."""
         return np.concatenate([no_slots(), *(block.slots[:length] for block, length in self._walk(tokens))])
 
-    def insert(self, tokens: Tokens, slots: Slots) -> None:
+    def insert(self, tokens: Tokens, slots: Slots, chunk: str | None = None, *, is_use: bool = True) -> None:
         """Store a path and mark it used. Where a prefix is stored already, its slots stay."""
         block, depth = self._descend(tokens)
         if depth < len(tokens):
@@ -60,7 +88,7 @@ class Tree:
             block.children[int(tokens[depth])] = leaf
             block = leaf
             self._grow(len(leaf.slots))
-        self._refresh(block)
+        self._ranking.touch(_ancestry(block), self, chunk, is_use)
 
     def trim(self, leaf: Block, length: int) -> None:
         """Shorten a leaf to `length` slots; at 0 it goes."""
@@ -70,7 +98,7 @@ class Tree:
             leaf.tokens, leaf.slots = leaf.tokens[:length].copy(), leaf.slots[:length].copy()
         elif leaf.parent:
             del leaf.parent.children[int(leaf.tokens[0])]
-            del self._recency[leaf]
+            del self._ranking.recency[leaf]
 
     def cut(self, doomed: SlotMask) -> None:
         """End every path just before its first slot that `doomed` marks."""
@@ -93,10 +121,7 @@ class Tree:
 
     def paths(self) -> Iterator[tuple[Tokens, Slots]]:
         """From the root to each leaf."""
-        for leaf in self.blocks():
-            if not leaf.children:
-                path = list(_ancestry(leaf))[::-1]
-                yield np.concatenate([b.tokens for b in path]), np.concatenate([b.slots for b in path])
+        return (leaf.path() for leaf in self.blocks() if not leaf.children)
 
     def _grow(self, count: int) -> None:
         self.size += count
@@ -120,15 +145,11 @@ class Tree:
             last, depth = block if length == len(block.tokens) else _split(block, length), depth + length
         return last, depth
 
-    def _refresh(self, block: Block) -> None:
-        for ancestor in _ancestry(block):
-            self._recency[ancestor] = self
-            self._recency.move_to_end(ancestor)
-
 
 def _split(block: Block, length: int) -> Block:
     """Give the first `length` slots to a new parent. The rest keeps its identity, and so its age."""
     upper = Block(block.tokens[:length], block.slots[:length], block.parent)
+    upper.uses, block.start = block.uses, block.start + length
     if block.parent:
         block.parent.children[int(block.tokens[0])] = upper
     block.tokens, block.slots, block.parent = block.tokens[length:].copy(), block.slots[length:].copy(), upper
@@ -145,7 +166,9 @@ def _below(block: Block) -> Iterator[Block]:
         pending += descendant.children.values()
 
 
-def _ancestry(block: Block) -> Iterator[Block]:
+def _ancestry(block: Block) -> list[Block]:
+    blocks = []
     while block.parent:
-        yield block
+        blocks.append(block)
         block = block.parent
+    return blocks

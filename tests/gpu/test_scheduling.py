@@ -33,7 +33,7 @@ def failing_layer(engine, error=torch.OutOfMemoryError):
         hook.remove()
         raise error("out of memory")
 
-    hook = engine._shop.runner._model.model.layers[1].register_forward_pre_hook(fail)
+    hook = engine._shop.runner.model.model.layers[1].register_forward_pre_hook(fail)
 
 
 def test_one_pass_packs_decoding_probing_building_and_prefill(model, vocabulary, new_engine, monkeypatch):
@@ -119,7 +119,7 @@ def test_a_request_that_breaks_a_shared_pass_is_the_only_one_to_fail(model, voca
     engine.warm(vocabulary.chunks()[0].id)
     sent = [(ids(4, 30), "exact"), ([*ids(5, 30), 9], "exact"), ([7, *DOCUMENT, *QUESTION], "blend")]
     alone = [engine.generate(prompt, tenant=f"a{len(prompt)}", reuse=reuse, max_tokens=2) for prompt, reuse in sent]
-    engine._shop.runner._model.model.layers[1].register_forward_pre_hook(fail_on_poison)
+    engine._shop.runner.model.model.layers[1].register_forward_pre_hook(fail_on_poison)
     first, broken, last = (engine.submit(prompt, tenant="b", reuse=reuse, max_tokens=2) for prompt, reuse in sent)
     run_all(engine)
     assert [first.result(), last.result()] == [alone[0], alone[2]]
@@ -136,7 +136,7 @@ def test_an_interrupt_frees_the_request(model, engine):
 
 
 def test_output_that_is_not_finite_is_an_error_and_is_not_kept(engine):
-    hook = engine._shop.runner._model.lm_head.register_forward_hook(lambda *call: call[-1] * torch.nan)
+    hook = engine._shop.runner.model.lm_head.register_forward_hook(lambda *call: call[-1] * torch.nan)
     with pytest.raises(EngineError, match="not finite"):
         engine.generate(DOCUMENT, tenant="a")
     hook.remove()

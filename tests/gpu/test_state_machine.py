@@ -54,7 +54,7 @@ class Machine:
         self.engine, self.vocabulary, self.random = engine, vocabulary, random.Random(seed)
         self.open, self.asked, self.cancelled, self.at_risk, self.reached = [], [], set(), set(), Counter()
         self.has_asked = set()  # The tenants that have, since they were last erased.
-        engine._shop.runner._model.model.layers[1].register_forward_pre_hook(self.fail_on_poison)
+        engine._shop.runner.model.model.layers[1].register_forward_pre_hook(self.fail_on_poison)
 
     def fail_on_poison(self, *_):
         if (self.engine._scheduler._batch.tokens.filled == POISON).any():

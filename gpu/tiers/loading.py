@@ -1,0 +1,69 @@
+"""Brings stored pages back into a request's slots, while other requests' passes go on."""
+
+import time
+from collections import deque
+from collections.abc import Generator
+
+from gpu.store.pool import SlotPool, Slots
+from gpu.tiers.copier import Copier, HostCopy
+from gpu.tiers.costs import Costs
+from gpu.tiers.disk import READERS, Disk, Read
+from gpu.tiers.files import BadPageError
+from gpu.tiers.pages import Page
+from gpu.tiers.storage import Stored
+
+STALL_SECONDS = 10.0  # A read that takes longer is given up.
+
+
+class Loader:
+    """A reading thread only ever fills host memory of its own, so a load can be abandoned at any moment."""
+
+    def __init__(self, pool: SlotPool, copier: Copier, disk: Disk | None, costs: Costs) -> None:
+        self.loaded_tokens = 0
+        self.costs = costs
+        self._pool, self._copier, self._disk = pool, copier, disk
+
+    def load(self, stored: Stored, table: Slots) -> Generator[None, None, int]:
+        """Fill the table's slots from `stored.start` on, and return how far. The caller computes the rest."""
+        on_disk = deque(page for page, held in stored.pages if held is None)
+        # Blended KV can't be computed again to the same effect, and a reply must not follow the clock.
+        may_compute = stored.pages and stored.pages[0][0].owner.kind != "blended"
+        if may_compute and not self.costs.favour_loading(len(stored), len(stored.pages), len(on_disk)):
+            return stored.start
+        self._pool.require_writable(table[stored.start : stored.stop])
+        reads: deque[Read] = deque()
+        reached, copied, at_once = stored.start, None, min(len(on_disk), READERS)
+        try:
+            for page, held in stored.pages:
+                while self._disk and on_disk and len(reads) < 4 * READERS:
+                    reads.append(self._disk.read(on_disk.popleft()))
+                copy = held.copy if held else (yield from self._finish(page, reads.popleft(), at_once))
+                if copy is None:
+                    break
+                stop = min(page.start + len(page.tokens), stored.stop)
+                copied = self._copier.load(copy, reached - page.start, self._pool.cell[table[reached:stop]])
+                reached = stop
+            while copied and not copied.query():
+                yield None
+        finally:
+            for read in reads:
+                read.cancel()
+            if copied:
+                self._copier.admit(copied)
+        self._pool.written[table[stored.start : reached]] = True
+        self.loaded_tokens += reached - stored.start
+        return reached
+
+    def _finish(self, page: Page, read: Read, at_once: int) -> Generator[None, None, HostCopy | None]:
+        deadline = time.monotonic() + STALL_SECONDS
+        while not read.done() and time.monotonic() < deadline:
+            yield None
+        try:
+            copy, seconds = read.result(timeout=0)
+        except (OSError, BadPageError) as error:
+            if self._disk:
+                self._disk.reject(page, error if read.done() else "reading it takes too long")
+            return None
+        if seconds:
+            self.costs.read(seconds / at_once)
+        return copy

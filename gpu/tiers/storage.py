@@ -1,0 +1,178 @@
+"""Saves and finds pages across the tiers, and drops those that must go. All under the engine's lock."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from dedup.identity import tenant_scope
+from dedup.tokens import Tokens
+from dedup.vocabulary import Listing, scopes_of
+from gpu.store.pool import Positions, SlotPool, Slots
+from gpu.store.tree import Owner
+from gpu.tiers.copier import Copier, HostCopy
+from gpu.tiers.disk import Disk
+from gpu.tiers.pages import Page, Shelf, prefix_digests
+
+
+class HostPage(NamedTuple):
+    copy: HostCopy
+    frames: Positions
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Positions `start:stop` of a path, as the tiers had them when they were looked up."""
+
+    start: int
+    stop: int
+    pages: list[tuple[Page, HostPage | None]]  # None for one on disk.
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def frames(self) -> Positions:
+        frames = np.arange(self.start, self.stop, dtype=np.int32)
+        for page, held in self.pages:
+            if held:
+                part = held.frames[max(self.start - page.start, 0) : self.stop - page.start]
+                frames[max(page.start - self.start, 0) :][: len(part)] = part
+        return frames
+
+
+class Storage:
+    def __init__(
+        self,
+        pool: SlotPool,
+        copier: Copier,
+        host_tokens: int,
+        disk: Disk | None,
+        private_on_disk: bool,
+        listing: Listing,
+    ) -> None:
+        self.disk, self.host = disk, Shelf(host_tokens // copier.page_tokens)
+        self._pool, self._copier, self._private_on_disk = pool, copier, private_on_disk
+        self._held: dict[Page, HostPage] = {}
+        self._published = published_ids(listing)
+
+    @property
+    def host_tokens(self) -> int:
+        return sum(len(page.tokens) for page in self._held)
+
+    def find(self, owner: Owner, tokens: Tokens, start: int) -> Stored:
+        """How far the tiers continue `tokens` from `start`."""
+        pages, stop, size = [], start, self._copier.page_tokens
+        shelves = [self.host, self.disk.shelf] if self.disk else [self.host]
+        for first, prefix in prefix_digests(owner, tokens, start, size):
+            found = (shelf.find(prefix, tokens[first : first + size]) for shelf in shelves)
+            page, length = max(found, key=lambda match: match[1])
+            if page is None or first + length <= stop:
+                break
+            pages.append((page, self._held.get(page)))
+            stop = first + length
+            if length < size:
+                break
+        for page, _ in reversed(pages):
+            for shelf in shelves:
+                shelf.touch(page)
+        return Stored(start, stop, pages)
+
+    def spill(self, owner: Owner, chunk: str | None, tokens: Tokens, slots: Slots, start: int) -> None:
+        """Save a path from `start` on, just before that part leaves the pool."""
+        if owner.kind != "published":  # Its opening is kept once, for everyone.
+            is_own = ~self._pool.shared[slots] | (self._pool.frame[slots] != np.arange(len(slots)))
+            start = max(start, int(is_own.argmax()) if is_own.any() else len(slots))
+        elif chunk not in self._published:
+            return
+        try:
+            if self.host.budget:
+                for page in reversed(list(self._lacking(self.host, owner, chunk, tokens, start))):
+                    self._hold(page, slots[page.start :][: len(page.tokens)])
+            else:
+                self.write(owner, chunk, tokens, slots, start)
+        except torch.OutOfMemoryError:  # The request that needs the room must not fail for a cache's sake.
+            return
+
+    def write(self, owner: Owner, chunk: str | None, tokens: Tokens, slots: Slots, start: int = 0) -> bool:
+        """Put a resident path on disk, if it may go there. False if the disk is too far behind for all of it."""
+        if self.disk is None or not self._may_write(owner):
+            return True
+        for page in reversed(list(self._lacking(self.disk.shelf, owner, chunk, tokens, start))):
+            if self.disk.is_behind:
+                return False
+            self._drop_shorter(self.disk.shelf, page, self.disk.remove)
+            self.disk.put(page, self._copier.offload(self._pool.cell[slots[page.start :][: len(page.tokens)]]))
+        return True
+
+    def forget(self, tenant: str, *, chunks_too: bool = False) -> None:
+        scope = tenant_scope(tenant)
+        self._drop(lambda page: page.owner.scope == scope and (chunks_too or not page.chunk))
+
+    def follow(self, before: Listing, now: Listing) -> None:
+        """Drop what removed chunks held. Blended KV has seen chunks, so it goes when its tenant loses any."""
+        shrunk = {scope for scope, keys in before.chunks.items() if not keys <= now.chunks.get(scope, frozenset())}
+        self._published = published = published_ids(now)
+        if not shrunk and before.groups == now.groups:
+            return
+
+        def is_stale(page: Page) -> bool:
+            if page.owner.kind != "blended":
+                return page.chunk is not None and page.chunk not in published
+            had, has = (set(scopes_of(page.owner.tenant or "", listing.groups)) for listing in (before, now))
+            return not had <= has or not had.isdisjoint(shrunk)
+
+        self._drop(is_stale)
+        if self.disk and shrunk:
+            self.disk.keep_only(published)
+
+    def _may_write(self, owner: Owner) -> bool:
+        return owner.kind != "blended" and (self._private_on_disk or not owner.is_private)
+
+    def _lacking(self, shelf: Shelf, owner: Owner, chunk: str | None, tokens: Tokens, start: int) -> Iterator[Page]:
+        size = self._copier.page_tokens
+        for first, prefix in prefix_digests(owner, tokens, start, size) if start < len(tokens) else ():
+            part = tokens[first : first + size]
+            page, length = shelf.find(prefix, part)
+            if page and length == len(part):
+                shelf.touch(page)
+            else:
+                yield Page(owner, chunk, first, prefix, part.copy())
+
+    def _hold(self, page: Page, slots: Slots) -> None:
+        self._drop_shorter(self.host, page, self._release)
+        self._held[page] = HostPage(self._copier.offload(self._pool.cell[slots]), self._pool.frame[slots])
+        for displaced in self.host.add(page, 1):
+            self._demote(displaced, self._held.pop(displaced).copy)
+
+    def _demote(self, page: Page, copy: HostCopy) -> None:
+        disk = self.disk
+        if disk is None or not self._may_write(page.owner) or disk.is_behind:
+            return
+        if disk.shelf.find(page.prefix, page.tokens)[1] < len(page.tokens):
+            self._drop_shorter(disk.shelf, page, disk.remove)
+            disk.put(page, copy)
+
+    @staticmethod
+    def _drop_shorter(shelf: Shelf, page: Page, remove: Callable[[Page], None]) -> None:
+        """A path that has grown saves its last page again."""
+        shorter, length = shelf.find(page.prefix, page.tokens)
+        if shorter and length == len(shorter.tokens):
+            remove(shorter)
+
+    def _release(self, page: Page) -> None:
+        self.host.remove(page)
+        del self._held[page]
+
+    def _drop(self, picks: Callable[[Page], bool]) -> None:
+        for page in filter(picks, self.host):
+            self._release(page)
+        if self.disk:
+            for page in filter(picks, self.disk.shelf):
+                self.disk.remove(page)
+
+
+def published_ids(listing: Listing) -> frozenset[str]:
+    return frozenset(chunk_id for keys in listing.chunks.values() for chunk_id, _ in keys)
