@@ -13,6 +13,7 @@ from typing import Any
 from dedup import DedupError, database
 from dedup.identity import require_name, tenant_scope
 from service import audit_log
+from service.sharing import cutoffs
 
 ADMIN = "admin"  # The name that the admin's key acts under. No tenant can have it.
 LOCAL = "local"  # The one tenant of a server without keys.
@@ -87,7 +88,7 @@ class Accounts:
 
     def _issue(self, name: str) -> str:
         key = _KEY_START + secrets.token_hex(24)
-        values = _hash(key), _column(name), key[:_SHOWN_CHARACTERS], time.time()
+        values = _hash(key), _column(name), key[:_SHOWN_CHARACTERS], cutoffs.time_of_issue(self._run, name)
         self._run("INSERT INTO keys VALUES (?, ?, ?, ?, NULL)", *values)
         return key
 
@@ -97,6 +98,7 @@ class Accounts:
             raise DedupError(f"there is no account named {name!r}: `dedup tenant add` makes one")
         end = time.time() + grace_seconds if grace_seconds else 0  # A clock that is set back revives no key.
         self._run(f"UPDATE keys SET expires_at = ? WHERE tenant IS ? AND {_VALID}", end, _column(name), end)
+        cutoffs.record_revocation(self._run, name, end)
 
     @contextmanager
     def _change(self, actor: str, action: str, name: str) -> Iterator[None]:

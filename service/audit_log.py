@@ -7,9 +7,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from dedup import Vocabulary
-from dedup.identity import group_scope
+from dedup.identity import group_scope, scope_owner
+from service.sharing import cutoffs
 
 INSERT = "INSERT INTO audit (at, actor, action, subject, scope) VALUES (?, ?, ?, ?, ?)"
+FORGET_CHUNKS = "UPDATE audit SET subject = 'erased' WHERE scope = ? AND action IN ('publish', 'remove')"
 _FIELDS = ("id", "at", "actor", "action", "subject", "scope")
 
 
@@ -54,5 +56,10 @@ def _state(vocabulary: Vocabulary, scope: str | None) -> tuple[dict[tuple[str, s
 
 
 def forget_chunks(vocabulary: Vocabulary, scope: str) -> None:
-    """An ID is a digest of text, so it would confirm a guess at what was erased."""
-    vocabulary._run("UPDATE audit SET subject = 'erased' WHERE scope = ? AND action IN ('publish', 'remove')", scope)
+    """The last step of an erasure: an ID is a digest of text, so it would confirm a guess at what was erased.
+
+    Sidecars that share the file's state learn of the erasure from this.
+    """
+    vocabulary._run(FORGET_CHUNKS, scope)
+    if tenant := scope_owner(scope):
+        cutoffs.record_erasure(vocabulary._run, tenant)

@@ -16,17 +16,28 @@ class RateLimits:
         self._clock = clock
         self._buckets: dict[str, tuple[float, float]] = {}  # The requests left, and when that was.
 
+    async def admit(self, caller: Caller) -> None:
+        """What a request goes through. Limits that sidecars share may wait here."""
+        self.charge(caller)
+
     def charge(self, caller: Caller) -> None:
         limit = caller.policy.requests_per_minute
         if limit is None:
             return
-        now, per_second = self._clock(), limit / 60
-        left, then = self._buckets.get(caller.tenant, (limit, now))
-        left = min(left + (now - then) * per_second, limit)
+        left = self._left(caller.tenant, limit)
         if left < 1:
-            message = f"this tenant is past its limit of {limit:,} requests a minute"
-            raise ApiError(429, message, code="rate_limit_exceeded", retry_after=(1 - left) / per_second)
-        self._buckets[caller.tenant] = left - 1, now
+            raise past_limit(limit, left)
+        self._buckets[caller.tenant] = left - 1, self._clock()
+
+    def _left(self, tenant: str, limit: int) -> float:
+        now = self._clock()
+        left, then = self._buckets.get(tenant, (limit, now))
+        return min(left + (now - then) * (limit / 60), limit)
+
+
+def past_limit(limit: int, left: float) -> ApiError:
+    message = f"this tenant is past its limit of {limit:,} requests a minute"
+    return ApiError(429, message, code="rate_limit_exceeded", retry_after=(1 - left) / (limit / 60))
 
 
 class Places:

@@ -54,7 +54,7 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         raise ApiError(401, message, code="missing_api_key")
     with state.drain.request():
         if not route.startswith("/admin/") or not caller.is_admin:
-            state.rates.charge(caller)
+            await state.rates.admit(caller)
         if not caller.is_admin or state.authenticator.keyless:  # The admin's key takes no tenant's reserve.
             await state.apply_limits(caller)
         return await handler(request)

@@ -1,0 +1,89 @@
+"""Opaque bytes that a fleet's replicas compute once and share. For what was built from published text only."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+import xxhash
+
+from dedup import DedupError
+from dedup.errors import require_int
+from service.sharing.link import FORMAT_VERSION, Link, OutOfMemoryError, ServerAwayError
+
+__all__ = ["Blocks"]
+
+MAX_BYTES = 2**28
+_PREFIX = f"dedup:blocks:{FORMAT_VERSION}:"
+_CHECKSUM_BYTES = 16
+_PAUSE_SECONDS = 1
+_log = logging.getLogger(__name__)
+
+
+class Blocks:
+    """A cache, so a server that is away, full or damaged only makes calls miss. Safe between threads.
+
+    A call waits about `timeout_seconds` at most, and after a failure those of the next second miss at once. A block
+    expires `lifetime_seconds` after it was last put or got, which also bounds how long one outlives a failed `delete`.
+    """
+
+    def __init__(self, url: str, *, lifetime_seconds: int = 86_400, timeout_seconds: float = 2) -> None:
+        require_int("lifetime_seconds", lifetime_seconds, 1)
+        self._link = Link(url, timeout_seconds)
+        self._lifetime = lifetime_seconds
+        self._paused_until: float | None = None
+
+    def get(self, key: str) -> bytes | None:
+        stored: bytes | None = self._try(lambda: self._link.client.getex(_PREFIX + key, ex=self._lifetime))
+        if stored is None:
+            return None
+        data = stored[_CHECKSUM_BYTES:]
+        if stored[:_CHECKSUM_BYTES] != _checksum(key, data):
+            self.delete(key)
+            return None
+        return data
+
+    def put(self, key: str, data: bytes) -> bool:
+        """Whether it was stored."""
+        if len(data) > MAX_BYTES:
+            raise DedupError(f"the block has {len(data):,} bytes, past the limit of {MAX_BYTES:,}")
+        return bool(self._try(lambda: self._store(key, data)))
+
+    def count_leading(self, *keys: str) -> int:
+        """How many of the keys are there before the first that is not, in one round trip. A `get` may still miss."""
+        pipeline = self._link.client.pipeline(transaction=False)
+        for key in keys:
+            pipeline.exists(_PREFIX + key)
+        return [*(self._try(pipeline.execute) or ()), 0].index(0)
+
+    def delete(self, *keys: str) -> bool:
+        """Whether they are known to be gone. If not, try again later."""
+        return not keys or self._try(lambda: self._link.client.unlink(*(_PREFIX + key for key in keys))) is not None
+
+    def close(self) -> None:
+        self._link.close()
+
+    def _store(self, key: str, data: bytes) -> object:
+        try:
+            return self._link.client.set(_PREFIX + key, _checksum(key, data) + data, ex=self._lifetime)
+        except OutOfMemoryError:  # No reason to stop reading from it.
+            return False
+
+    def _try(self, command: Callable[[], Any]) -> Any:
+        paused_until = self._paused_until
+        if paused_until is not None and time.monotonic() < paused_until:
+            return None
+        try:
+            with self._link.explaining():
+                reply = command()
+        except ServerAwayError as error:
+            if paused_until is None:
+                _log.warning("blocks are not shared for now: %s", error)
+            self._paused_until = time.monotonic() + _PAUSE_SECONDS
+            return None
+        self._paused_until = None
+        return reply
+
+
+def _checksum(key: str, data: bytes) -> bytes:
+    return xxhash.xxh3_128_digest(data, seed=xxhash.xxh3_64_intdigest(key.encode()))

@@ -1,0 +1,128 @@
+"""A real Valkey or Redis on loopback, and files that are stepped by hand."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from contextlib import closing, contextmanager
+
+import pytest
+import redis
+
+from dedup import Vocabulary
+from service.accounts import ADMIN, Accounts
+from service.gateway.salts import Salts
+from service.http.caller import Caller
+from service.http.chunk_access import ChunkAccess
+from service.settings import Policy
+from service.sharing.mirror import Mirror
+from service.sharing.tables import TABLES
+from tests.service.http.support import PATIENCE
+
+PASSWORD = "open-sesame"
+
+
+class Server:
+    """It saves only when told to, so it comes back empty, or as it was at `client.save()`."""
+
+    def __init__(self, folder):
+        self._program = shutil.which("valkey-server") or shutil.which("redis-server")
+        if self._program is None:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)("needs valkey-server or redis-server on the PATH")
+        self.folder = folder
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.port = free.getsockname()[1]
+        self.url = f"redis://:{PASSWORD}@127.0.0.1:{self.port}"
+        self.client = redis.Redis.from_url(self.url, protocol=2)
+
+    def start(self):
+        options = {"bind": "127.0.0.1", "port": self.port, "dir": self.folder, "requirepass": PASSWORD, "save": ""}
+        options |= {"rdbcompression": "no", "unixsocket": self.folder / "socket"}
+        flags = [str(part) for name, value in options.items() for part in (f"--{name}", value)]
+        self._process = subprocess.Popen([self._program, *flags], stdout=subprocess.DEVNULL)
+        wait_until(self._answers)
+
+    def stop(self):
+        self._process.kill()
+        self._process.wait()
+
+    @contextmanager
+    def away(self):
+        self.stop()
+        yield
+        self.start()
+
+    @contextmanager
+    def frozen(self):
+        self._process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._process.send_signal(signal.SIGCONT)
+
+    def everything(self):
+        """All that it holds, as the bytes of a snapshot."""
+        self.client.save()
+        return (self.folder / "dump.rdb").read_bytes()
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        self.client.close()
+
+    def _answers(self):
+        assert self._process.poll() is None, f"{self._program} did not start"
+        try:
+            return self.client.ping()
+        except redis.ConnectionError:
+            return False
+
+
+class Site:
+    """One sidecar's file. It hears nothing, and so is cut off, until it is passed to `sync`."""
+
+    def __init__(self, url, path):
+        self.url, self.path = url, path
+        self.vocabulary = Vocabulary(path)
+        self.accounts = Accounts(path)
+        self.salts = Salts(self.vocabulary)
+        self.mirror = None
+
+    def join(self):
+        if self.mirror:
+            self.mirror.close()
+        self.mirror = Mirror(self.url, self.path)
+
+    def erase(self, tenant):
+        ChunkAccess(self.vocabulary, Caller(ADMIN, True, Policy())).erase(tenant)
+
+    def texts(self):
+        return {chunk.text for chunk in self.vocabulary.chunks()}
+
+    def rows(self):
+        return {name: set(self.vocabulary._run(f"SELECT * FROM {name}")) for name in TABLES}
+
+    def close(self):
+        with self.vocabulary, closing(self.accounts):
+            if self.mirror:
+                self.mirror.close()
+
+
+def sync(*sites):
+    """There and back, so that each hears all the others."""
+    for site in (*sites, *reversed(sites[:-1])):
+        if site.mirror is None:
+            site.join()
+        site.mirror.catch_up()
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
