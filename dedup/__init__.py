@@ -3,6 +3,7 @@
 from dedup.cord import Cord, Segment
 from dedup.errors import CordError, DedupError, PromptError, ShortChunkWarning, VocabularyError
 from dedup.planner import Planner
+from dedup.prediction import Forecast, Prediction
 from dedup.vocabulary import Chunk, Vocabulary
 
 __all__ = [
@@ -10,7 +11,9 @@ __all__ = [
     "Cord",
     "CordError",
     "DedupError",
+    "Forecast",
     "Planner",
+    "Prediction",
     "PromptError",
     "Segment",
     "ShortChunkWarning",

@@ -20,7 +20,7 @@ class Catalog:
 
     def __init__(self, vocabulary: Vocabulary, tokenizer: Tokenizer, header: str) -> None:
         self._vocabulary = vocabulary
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._header = header
         self._listing = vocabulary._listing(None)
         self._scopes: dict[str, _ScopeIndex] = {}
@@ -54,7 +54,7 @@ class Catalog:
         chunks = []
         for key, text in texts.items():
             try:
-                chunks.append(PublishedChunk(key, scope, text, self._tokenizer, self._header))
+                chunks.append(PublishedChunk(key, scope, text, self.tokenizer, self._header))
             except PromptError as error:  # No prompt can hold this text either, so it must not fail them all.
                 warnings.warn(f"the chunk {key[0][:12]} will never match: {error}", stacklevel=1)
         return chunks

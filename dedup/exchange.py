@@ -9,6 +9,8 @@ from typing import Any, Literal
 from dedup.errors import DedupError
 from dedup.files import open_text
 from dedup.identity import PUBLIC, SHORTEST_ID, chunk_id, require_scope
+from dedup.prediction.learned import Learned
+from dedup.prediction.store import store, stored
 from dedup.undo import recorded
 from dedup.vocabulary import Vocabulary, require_text
 
@@ -20,7 +22,8 @@ Outdated = Literal["unused", "superseded"]
 class Step:
     """One thing that an import did, or left undone."""
 
-    action: Literal["publish", "remove", "withhold", "keep", "join", "unused", "superseded"]  # The last two stay.
+    # The chunks of the last two stay.
+    action: Literal["publish", "remove", "withhold", "keep", "join", "learn", "unused", "superseded"]
     chunk_id: str
     name: str | None
     note: str = ""
@@ -40,8 +43,11 @@ class _PreviewOnlyError(Exception):
 
 
 def export_lines(vocabulary: Vocabulary) -> Iterator[str]:
+    learned = stored(vocabulary)
     for chunk in vocabulary.chunks():
         fields = {name: getattr(chunk, name) for name in ("id", "name", "scope", "opening", "template", "text")}
+        if chunk.id in learned:
+            fields["predictions"] = learned[chunk.id].model_dump()
         yield json.dumps({"version": FORMAT_VERSION, **fields})
     for group, tenants in vocabulary.groups().items():
         yield json.dumps({"version": FORMAT_VERSION, "group": group, "tenants": tenants})
@@ -84,6 +90,7 @@ class _Importer:
         self._vocabulary, self._approval, self._remove = vocabulary, approval, remove
         self._outdated: dict[str, tuple[Outdated, str]] = {}
         self._offered: set[str] = set()
+        self._learned: dict[str, Learned] = {}
 
     def apply(self, entry: Any) -> None:
         if not isinstance(entry, dict) or entry.get("version") != FORMAT_VERSION:
@@ -97,6 +104,8 @@ class _Importer:
             self._outdated[str(entry.get("id"))] = "unused", "unused"
         elif "text" in entry:
             self._offer(entry)
+        elif "predictions" in entry and isinstance(entry.get("id"), str):
+            self._learned[entry["id"]] = Learned.checked(entry["predictions"])
         else:
             raise DedupError('expected "text", or "group" and "tenants"')
 
@@ -111,12 +120,16 @@ class _Importer:
                 self.steps.append(Step("remove" if kind in self._remove else kind, identifier, name, why))
                 if kind in self._remove:
                     self._vocabulary.remove(identifier)
+        if self._learned and (count := store(self._vocabulary, self._learned)):
+            self.steps.append(Step("learn", "", None, f"predictions for {count:,} chunk{'s' * (count != 1)}"))
 
     def _offer(self, entry: dict[str, Any]) -> None:
         text, name, scope = entry["text"], entry.get("name"), entry.get("scope", PUBLIC)
         require_text(text)
         require_scope(scope)
         self._offered.add(identifier := chunk_id(scope, text))  # Of the text itself: an edited line is not approved.
+        if entry.get("predictions") is not None:
+            self._learned[identifier] = Learned.checked(entry["predictions"])
         is_published = identifier in self._vocabulary
         if entry.get("withheld") and not is_published and not self._approval.covers(identifier):
             self.steps.append(Step("withhold", identifier, name, str(entry["withheld"])))

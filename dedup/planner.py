@@ -6,11 +6,13 @@ from typing import Any
 
 from dedup.catalog import Catalog
 from dedup.cord import Cord, Segment
-from dedup.errors import DedupError, require_int
-from dedup.identity import PUBLIC, history_id
+from dedup.errors import CordError, DedupError, is_number, require_int
+from dedup.identity import PUBLIC, history_id, require_name
 from dedup.matching.history import History
 from dedup.matching.scan import Match, Scanner
-from dedup.per_tenant import PerTenant
+from dedup.per_tenant import PerTenant, require_salt
+from dedup.prediction.forecast import Forecast
+from dedup.prediction.predictor import DEFAULT_LEAST, DEFAULT_LIMIT, Predictor
 from dedup.text.encoder import Prompt, PromptEncoder
 from dedup.text.loading import TokenizerSource, load_tokenizer
 from dedup.text.messages import Message, Tool
@@ -50,6 +52,7 @@ class Planner:
         self._encoder = PromptEncoder(load_tokenizer(tokenizer), max_prompt_tokens, "max_prompt_tokens", history_tokens)
         self._catalog = Catalog(vocabulary, self._encoder.tokenizer, self._encoder.template.header)
         self._histories = PerTenant(lambda: _LockedHistory(history_tokens), history_tokens)
+        self._predictor = Predictor(vocabulary, self._catalog)
 
     def plan(
         self,
@@ -59,11 +62,13 @@ class Planner:
         tools: Sequence[Tool] | None = None,
         salt: str | None = None,
         keep: bool = True,
+        profile: bool = False,
     ) -> Cord:
         """The cord of a string (used as it is), of chat messages or of token IDs, in time linear in its length.
 
         No 64 consecutive literal tokens of it occur in one chunk that the tenant may use. Its literal runs then
         enter the tenant's history, of which each `salt` has its own. Without `keep`, history is left out.
+        With `keep` and `profile`, its published chunks enter the tenant's profile, for `predict`.
         """
         run = TokenRun(self._encoder.encode(prompt, tools, tenant, salt, keep))
         matches: list[Match[Any]] = self._catalog.for_tenant(tenant).match(run)
@@ -71,7 +76,37 @@ class Planner:
             segments = self._with_history(run, matches, tenant, salt)
         else:
             segments = _segments(matches, len(run))
+        if keep and profile:
+            self._predictor.observe(tenant, salt, run.tokens, segments)
         return Cord(run.tokens, segments, self._encoder.tokenizer.fingerprint)
+
+    def predict(
+        self,
+        cord: Cord,
+        *,
+        tenant: str,
+        salt: str | None = None,
+        profile: bool = False,
+        limit: int = DEFAULT_LIMIT,
+        least: float = DEFAULT_LEAST,
+    ) -> Forecast:
+        """The chunks that are likely in the tenant's next request, and those that go with this prompt.
+
+        Each part has up to `limit` of the chunks that the tenant may use, of probability `least` or more. It reads
+        what the vocabulary has learned and, with `profile`, the tenant's own profile.
+        """
+        if not isinstance(cord, Cord):
+            raise CordError(f"predict takes the Cord that plan returns, not {type(cord).__name__}")
+        if cord.tokenizer not in (None, self._encoder.tokenizer.fingerprint):
+            raise CordError("the cord was planned with another tokenizer")
+        require_name("a tenant", tenant)
+        require_salt(salt)
+        require_int("limit", limit, 0)
+        if not is_number(least) or not 0 <= least <= 1:
+            raise DedupError(f"least must be a probability from 0 to 1, not {least!r}")
+        return self._predictor.predict(
+            tenant, salt, cord.tokens, cord.segments, profile=profile, limit=limit, least=least
+        )
 
     def publish_opening(
         self,
@@ -98,6 +133,7 @@ class Planner:
         """Drop all that this planner remembers of a tenant's prompts."""
         self._encoder.forget(tenant)
         self._histories.forget(tenant)
+        self._predictor.forget(tenant)
 
     def _with_history(self, run: TokenRun, published: list[Match[Any]], tenant: str, salt: str | None) -> list[Segment]:
         history = self._histories.get(tenant, salt)

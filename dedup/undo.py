@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from dedup.errors import VocabularyError
+from dedup.prediction_rows import UNDO_PREFIX, prune, read_rows, write_row
 from dedup.vocabulary import COLUMNS, Vocabulary
 
 KEPT_IMPORTS = 10
@@ -14,7 +15,11 @@ KEPT_IMPORTS = 10
 def recorded(vocabulary: Vocabulary) -> Iterator[None]:
     """Within a transaction. A change that changes nothing is not recorded, so it hides no earlier one."""
     chunks, members = _state(vocabulary)
+    predictions = read_rows(vocabulary)
     yield
+    prune(vocabulary)  # Now, so that the links to removed chunks are recorded too.
+    predictions_after = read_rows(vocabulary)
+    relearned = [id_ for id_ in predictions | predictions_after if predictions.get(id_) != predictions_after.get(id_)]
     chunks_after, members_after = _state(vocabulary)
     entries = [
         (id_, chunks.get(id_))
@@ -22,11 +27,14 @@ def recorded(vocabulary: Vocabulary) -> Iterator[None]:
         if chunks.get(id_) != chunks_after.get(id_)
     ]
     joined = members_after - members
-    if entries or joined:
+    if entries or joined or relearned:
         [(number,)] = vocabulary._run("SELECT coalesce(max(import), 0) + 1 FROM undo")
         vocabulary._run("DELETE FROM undo WHERE import <= ?", number - KEPT_IMPORTS)
         for chunk_id, before in entries:
             vocabulary._run("INSERT INTO undo VALUES (?, ?, ?)", number, chunk_id, before and json.dumps(before))
+        for chunk_id in relearned:
+            row = number, UNDO_PREFIX + chunk_id, predictions.get(chunk_id)
+            vocabulary._run("INSERT INTO undo VALUES (?, ?, ?)", *row)
         for member in joined:
             vocabulary._run("INSERT INTO undo VALUES (?, NULL, ?)", number, json.dumps(member))
 
@@ -42,6 +50,8 @@ def undo_import(vocabulary: Vocabulary) -> tuple[int, int]:
         for chunk_id, before in entries:
             if chunk_id is None:
                 vocabulary._run("DELETE FROM members WHERE group_name = ? AND tenant = ?", *json.loads(before))
+            elif chunk_id.startswith(UNDO_PREFIX):
+                write_row(vocabulary, chunk_id.removeprefix(UNDO_PREFIX), before)
             elif before is None:
                 removed += chunk_id in vocabulary
                 vocabulary._run("DELETE FROM chunks WHERE id = ?", chunk_id)
@@ -49,6 +59,7 @@ def undo_import(vocabulary: Vocabulary) -> tuple[int, int]:
                 restored += 1
                 vocabulary._run(f"REPLACE INTO chunks ({COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?)", *json.loads(before))
         vocabulary._run(f"DELETE FROM undo WHERE {last}")
+        prune(vocabulary)
     return restored, removed
 
 

@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
-from dedup import database
+from dedup import database, prediction_rows
 from dedup.errors import ShortChunkWarning, VocabularyError, require_unicode
 from dedup.identity import PUBLIC, chunk_id, group_scope, require_name, require_scope, tenant_scope
 from dedup.tokens import MIN_RUN
@@ -59,6 +59,7 @@ class Vocabulary:
         self._connection = database.connect(self._path)
         self._lock = threading.RLock()
         self._open_change: tuple[int, int] | None = None  # Its thread, and the revision that it started from.
+        self._lost_public_chunk = False  # In the open change. Predictions are then pruned once, at its end.
 
     def publish(
         self,
@@ -89,6 +90,7 @@ class Vocabulary:
         with self.transaction():
             if replace:
                 self._run("DELETE FROM chunks WHERE scope = ? AND name = ? AND id != ?", scope, name, identifier)
+                self._lost_public_chunk |= scope == PUBLIC
             self._run(
                 f"""INSERT INTO chunks ({COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET
                 name = coalesce(excluded.name, name), opening = excluded.opening, template = excluded.template""",
@@ -112,11 +114,12 @@ class Vocabulary:
             return [self.publish(text, name, scope=scope, opening=opening, replace=replace) for name, text in named]
 
     def remove(self, chunk_id: str) -> None:
-        """Withdraw a chunk. It stops matching at once."""
+        """Withdraw a chunk, and all that was learned of it. It stops matching at once."""
         with self.transaction():
-            self.get(chunk_id)
+            self._lost_public_chunk |= self.get(chunk_id).scope == PUBLIC
             self._run("DELETE FROM chunks WHERE id = ?", chunk_id)
-            self._run("UPDATE undo SET before = NULL WHERE chunk = ?", chunk_id)  # No copy of its text stays.
+            copies = chunk_id, prediction_rows.UNDO_PREFIX + chunk_id
+            self._run("UPDATE undo SET before = NULL WHERE chunk IN (?, ?)", *copies)  # No copy of its text stays.
 
     def get(self, chunk_id: str) -> Chunk:
         if not isinstance(chunk_id, str) or not chunk_id.isascii():
@@ -168,12 +171,14 @@ class Vocabulary:
                 if not nested:
                     self._open_change = threading.get_ident(), self._read_revision()
                 yield
+                if self._lost_public_chunk and not nested:
+                    prediction_rows.prune(self)
                 self._run("UPDATE revision SET value = random()")
                 self._run("RELEASE change" if nested else "COMMIT")
                 committed = True
             finally:
                 if not nested:
-                    self._open_change = None
+                    self._open_change, self._lost_public_chunk = None, False
                 # SQLite has already rolled back by itself after some errors, such as a full disk.
                 if not committed and self._connection.in_transaction:
                     for statement in ("ROLLBACK TO change", "RELEASE change") if nested else ("ROLLBACK",):

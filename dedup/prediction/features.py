@@ -1,0 +1,58 @@
+"""What predictors see of a prompt: its main chunks, and hashed features of its literal text.
+
+Changing the hash or the scale changes the stored format.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import numpy.typing as npt
+
+from dedup.cord import Segment
+from dedup.published import Published
+from dedup.tokens import TokenRun, Tokens
+
+Features = npt.NDArray[np.uint32]
+
+MOST_CUES = 16
+EDGE = 256  # Literal tokens read at each end, so that a long prompt costs no more than a short one.
+_NO_TOKEN = np.uint64(0xFFFFFFFF << 32)
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+
+
+def matched(published: Published, tokens: Tokens) -> list[Segment]:
+    return [Segment(m.start, m.stop, m.chunk.id, m.offset) for m in published.match(TokenRun(tokens))]
+
+
+def cues(segments: Sequence[Segment]) -> tuple[str, ...]:
+    """The chunks that cover most of the prompt."""
+    covered: Counter[str] = Counter()
+    for segment in segments:
+        if segment.chunk:
+            covered[segment.chunk] += segment.stop - segment.start
+    return tuple(chunk for chunk, _ in covered.most_common(MOST_CUES))
+
+
+def literal_ends(tokens: Tokens, shared: Sequence[Segment], edge: int = EDGE) -> Tokens:
+    """The first and the last tokens that none of `shared` covers."""
+    is_literal = np.ones(len(tokens), dtype=np.bool_)
+    for segment in shared:
+        is_literal[segment.start : segment.stop] = False
+    literal = tokens[is_literal] if shared else tokens
+    return literal if len(literal) <= 2 * edge else np.concatenate([literal[:edge], literal[-edge:]])
+
+
+def features(tokens: Tokens) -> Features:
+    """A 32-bit hash of each distinct token and pair of neighbours, ascending."""
+    ids = tokens.astype(np.uint64)
+    keys = np.concatenate([ids | _NO_TOKEN, ids[:-1] << np.uint64(32) | ids[1:]]) * _MULTIPLIER
+    hashes = np.sort((keys >> np.uint64(32)).astype(np.uint32))
+    is_first = np.ones(len(hashes), dtype=np.bool_)
+    is_first[1:] = hashes[1:] != hashes[:-1]
+    return hashes[is_first]
+
+
+def feature_value(count: int) -> float:
+    """What each of a text's `count` features is worth, so that a long text is not evidence for everything."""
+    return float((EDGE / max(count, 64)) ** 0.5)

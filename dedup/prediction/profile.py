@@ -1,0 +1,102 @@
+"""One tenant's habits, learned online from its own requests."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+from dedup.prediction.table import Table
+
+_DECAY = 0.95  # For each request, so that a habit fades within a few dozen.
+_MOST_CUES = 256
+_MOST_FOLLOWERS = 32
+_MOST_USED = 128
+
+
+class _Habit:
+    """How often each chunk came, with older requests counting less."""
+
+    __slots__ = ("_most", "counts", "total")
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self.counts: dict[str, float] = {}
+        self.total = 1.0  # As if one request had held nothing: a single sighting is no certainty.
+
+    def add(self, chunks: Iterable[str]) -> None:
+        counts = {chunk: count * _DECAY for chunk, count in self.counts.items()}
+        for chunk in chunks:
+            counts[chunk] = counts.get(chunk, 0) + 1
+        if len(counts) > self._most:
+            counts = {chunk: counts[chunk] for chunk in sorted(counts, key=counts.__getitem__)[-self._most :]}
+        self.counts, self.total = counts, self.total * _DECAY + 1
+
+
+class Profile:
+    """Mixes three experts: the vocabulary's table, what this tenant sends, and what it sends after what.
+
+    Each is trusted as far as it foresaw this tenant's recent requests, so a tenant without habits loses little.
+    Hold `lock` around every call.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.size = 0  # Its counts.
+        self._used = _Habit(_MOST_USED)
+        self._after: dict[str, _Habit] = {}  # The least recently seen cue first.
+        self._last: Sequence[str] | None = None
+        self._trust = [2.0, 1.0, 1.0]
+
+    def observe(self, chunks: Sequence[str], table: Table) -> None:
+        if self._last is not None:
+            self._weigh_experts(self._last, chunks, table)
+            for cue in self._last:
+                self._after[cue] = habit = self._after.pop(cue, None) or _Habit(_MOST_FOLLOWERS)
+                habit.add(chunks)
+            while len(self._after) > _MOST_CUES:
+                del self._after[next(iter(self._after))]
+        self._used.add(chunks)
+        self._last = chunks
+        self.size = len(self._used.counts) + sum(len(habit.counts) for habit in self._after.values())
+
+    def likely_next(self, cues: Sequence[str], table: Table) -> tuple[float, dict[str, float]]:
+        """The weight that the table's probabilities get, and what this tenant's habits add to them."""
+        habits = self._habits(cues)
+        of_table, *weights = self._weights(table, habits)
+        added: defaultdict[str, float] = defaultdict(float)
+        for weight, expert in zip(weights, habits, strict=True):
+            for habit in expert:
+                scale = weight / len(expert) / habit.total
+                for chunk, count in habit.counts.items():
+                    added[chunk] += scale * count
+        return of_table, added
+
+    def drop(self, is_usable: Callable[[str], bool], among: Iterable[str]) -> None:
+        """Forget those chunks that are gone, so that they take no place from others."""
+        if gone := {chunk for chunk in among if not is_usable(chunk)}:
+            self._after = {cue: habit for cue, habit in self._after.items() if cue not in gone}
+            self._last = self._last and [chunk for chunk in self._last if chunk not in gone]
+            for habit in (self._used, *self._after.values()):
+                habit.counts = {chunk: count for chunk, count in habit.counts.items() if chunk not in gone}
+
+    def _habits(self, cues: Sequence[str]) -> tuple[list[_Habit], list[_Habit]]:
+        return [self._used] if self._used.counts else [], [self._after[cue] for cue in cues if cue in self._after]
+
+    def _weights(self, table: Table, habits: tuple[list[_Habit], list[_Habit]]) -> list[float]:
+        """An expert with nothing to go on gets none."""
+        trust = [trust if knows else 0 for trust, knows in zip(self._trust, (table.shares, *habits), strict=True)]
+        return [part / (sum(trust) or 1) for part in trust]
+
+    def _weigh_experts(self, cues: Sequence[str], came: Sequence[str], table: Table) -> None:
+        """One step of online EM: each expert is credited with its part of the probability of what came."""
+        habits, (rest, lifts) = self._habits(cues), table.next(cues)
+        weights = self._weights(table, habits)
+        self._trust = [max(trust * _DECAY, 0.1) for trust in self._trust]
+        for chunk in came:
+            said = [rest * table.shares.get(chunk, 0) + lifts.get(chunk, 0), *(_mean(h, chunk) for h in habits)]
+            parts = [weight * max(probability, 0) for weight, probability in zip(weights, said, strict=True)]
+            if total := sum(parts) * len(came):
+                self._trust = [trust + part / total for trust, part in zip(self._trust, parts, strict=True)]
+
+
+def _mean(habits: Sequence[_Habit], chunk: str) -> float:
+    return sum(habit.counts.get(chunk, 0) / habit.total for habit in habits) / (len(habits) or 1)
