@@ -3,6 +3,7 @@
 import difflib
 import tomllib
 import warnings
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -14,6 +15,7 @@ from dedup import DedupError
 from dedup.blending import DEFAULT_TOLERANCE
 from dedup.files import read_text
 from dedup.identity import require_name
+from service.backend_settings import Backend, Credential
 from service.commands.options import DEFAULT_DB, DEFAULT_MODEL
 
 ENVIRONMENT_PREFIX = "DEDUP_"
@@ -25,6 +27,7 @@ Reuse = Literal["off", "exact", "blend"]
 Count = Annotated[int, Field(ge=0)]
 Positive = Annotated[int, Field(ge=1)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Interval = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Name = Annotated[str, Field(min_length=1)]
 
 
@@ -59,12 +62,17 @@ class Policy(BaseModel):
 
 
 class Settings(BaseModel):
-    """With `tokenizer`, no model is loaded."""
+    """With `tokenizer` or `backends`, no model is loaded."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     model: Name = DEFAULT_MODEL
     tokenizer: Name | None = None
+    backends: tuple[Backend, ...] = ()
+    backend_key: Credential | None = None
+    backend_idle_seconds: Interval = 600
+    health_seconds: Interval = 2
+    plan_seconds: Interval = 2
     db: Path = Path(DEFAULT_DB)
     host: Name = "127.0.0.1"
     port: Annotated[int, Field(ge=0, le=65_535)] = 8000
@@ -80,8 +88,9 @@ class Settings(BaseModel):
     disk_bytes: Positive | None = None
     private_on_disk: bool = False
     speculation: Annotated[float, Field(ge=0, le=0.5, allow_inf_nan=False)] = 0
-    shared_state: Name | None = None
+    shared_state: Name | None = Field(None, repr=False)  # It may hold a password.
     tenant_header: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] | None = None
+    proxy_key: Credential | None = None
     max_body_bytes: Positive = 8 * 2**20
     max_queued: Positive = 1024
     drain_seconds: Seconds = 25
@@ -99,6 +108,27 @@ class Settings(BaseModel):
             return values
         merged = {name: defaults | own if isinstance(own, dict) else own for name, own in tenants.items()}
         return values | {"tenants": merged}
+
+    @field_validator("backends", mode="before")
+    @classmethod
+    def _split_urls(cls, backends: object) -> object:
+        return backends.replace(",", " ").split() if isinstance(backends, str) else backends
+
+    @field_validator("backends")
+    @classmethod
+    def _each_backend_once(cls, backends: tuple[Backend, ...]) -> tuple[Backend, ...]:
+        for url, count in Counter(backend.url for backend in backends).items():
+            if count > 1:
+                raise ValueError(f"{url} is given more than once")
+        return backends
+
+    @model_validator(mode="after")
+    def _header_has_its_key(self) -> Self:
+        if self.proxy_key and not self.tenant_header:
+            raise ValueError("proxy_key needs tenant_header, in which the proxy names the tenant")
+        if self.backends and self.tenant_header and not self.proxy_key:
+            raise ValueError("a gateway's tenant_header needs proxy_key, or any caller could name any tenant")
+        return self
 
     @field_validator("tenants")
     @classmethod
@@ -132,10 +162,10 @@ def load_settings(flags: Mapping[str, Any], environment: Mapping[str, str], file
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}
     for origin, layer in layers.items():
-        if "model" in layer and "tokenizer" in layer:
-            raise DedupError(f"model and tokenizer are both set {origin}: give one of them")
-        if "model" in layer:
-            values.pop("tokenizer", None)
+        for other in ("tokenizer", "backends") if "model" in layer else ():
+            if other in layer:
+                raise DedupError(f"model and {other} are both set {origin}: give one of them")
+            values.pop(other, None)
         values |= layer
         origins |= dict.fromkeys(layer, origin)
     try:
@@ -162,15 +192,20 @@ def _read_environment(environment: Mapping[str, str]) -> dict[str, str]:
 
 def _explain(problem: ErrorDetails, origins: Mapping[str, str]) -> str:
     path = [str(part) for part in problem["loc"]]
+    cause = problem["msg"].removeprefix("Value error, ")
+    if not path:
+        return cause
     origin = origins[path[0]]
     key = f"{ENVIRONMENT_PREFIX + path[0].upper() if origin == _ENVIRONMENT else '.'.join(path)} {origin}"
     if problem["type"] == "tuple_type":
-        return f'{key} must be a list, such as ["exact", "off"]'
+        example = '["http://127.0.0.1:8001"]' if path[0] == "backends" else '["exact", "off"]'
+        return f"{key} must be a list, such as {example}"
     if problem["type"] != "extra_forbidden":
-        return f"{key} is wrong: {problem['msg'].removeprefix('Value error, ')}"
+        return f"{key} is wrong: {cause}"
     if len(path) == 1 and path[0] in Policy.model_fields:
         return f"{key} belongs under [defaults] or [tenants.NAME]"
-    return f"{key} is not a setting{_suggestion(path[-1], (Policy if path[1:] else Settings).model_fields)}"
+    table = Backend if path[0] == "backends" else Policy if path[1:] else Settings
+    return f"{key} is not a setting{_suggestion(path[-1], table.model_fields)}"
 
 
 def _suggestion(wrong: str, known: Mapping[str, object]) -> str:

@@ -108,6 +108,7 @@ class Generation:
             "reuse": self._reuse,
             "salt": self._salt,
             "keep": self._caller.policy.retention_seconds != 0,
+            "profile": self._caller.policy.profile,
             "truncate_reply": True,
         }
         seed = order.sampling.seed

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import replace
-from datetime import UTC, datetime
 from typing import Literal
 
 import orjson
@@ -18,12 +17,12 @@ from service.apis.anthropic.replies import MessageFormat
 from service.apis.anthropic.requests import count_order, messages_order
 from service.apis.events import EventStream
 from service.apis.generation import Backing, Generation
+from service.apis.models import model_card, model_list
 from service.apis.openai.replies import ChatFormat, CompletionFormat
 from service.apis.openai.requests import chat_order, completion_order
 from service.apis.order import Json, Order
 from service.apis.reply_cache import ReplyCache
 from service.apis.transcript import WireFormat
-from service.apis.validation import refusal
 from service.http.body import json_response, read_json
 from service.http.caller import Caller
 from service.http.errors import ApiError
@@ -76,25 +75,13 @@ class Routes:
             return json_response({"input_tokens": await self._state.workers.run(caller.tenant, count)})
 
     async def models(self, request: web.Request) -> web.Response:
-        name, model = self._state.model_name, self._model(request[CALLER])
-        return json_response({"object": "list", "data": [model], "has_more": False, "first_id": name, "last_id": name})
+        return json_response(model_list([self._model(request[CALLER])]))
 
     async def model(self, request: web.Request) -> web.Response:
         return json_response(self._model(request[CALLER]))
 
     def _model(self, caller: Caller) -> Json:
-        """Both APIs list their models at one path, so this has the fields of both."""
-        name, limit = self._state.model_name, self._engine.context_limit_for(caller.tenant)
-        openai = {"object": "model", "created": self._started_at, "owned_by": "dedup", "max_model_len": limit}
-        anthropic = {
-            "type": "model",
-            "display_name": name,
-            "created_at": datetime.fromtimestamp(self._started_at, UTC),
-            "lifecycle": "active",
-            "max_input_tokens": limit - 1,
-            "max_tokens": limit - 1,
-        }
-        return {"id": name, **openai, **anthropic}
+        return model_card(self._state.model_name, self._engine.context_limit_for(caller.tenant), self._started_at)
 
     async def _answer(
         self, request: web.Request, read: Reader, format_of: Callable[[Order, str], WireFormat]
@@ -106,7 +93,7 @@ class Routes:
                 with self._state.admit(caller):  # How many places it needs is known only once it has been read.
                     order = await workers.run(caller.tenant, lambda: _order_of(caller, read, body))
                 wire = format_of(order, self._state.model_name)
-                generation = Generation(self._backing, caller, order, _reuse_of(caller, order), caller.salt(body))
+                generation = Generation(self._backing, caller, order, caller.reuse(order.reuse), caller.salt(body))
                 with generation.running():
                     transcript = await generation.start()
                     async with aclosing(generation.updates(transcript)) as updates:
@@ -150,10 +137,3 @@ def _order_of(caller: Caller, read: Reader, body: Json) -> Order:
     if not caller.policy.normalise:
         return order
     return replace(order, tools=replace(order.tools, offered=normalised_tools(order.tools.offered)))
-
-
-def _reuse_of(caller: Caller, order: Order) -> str:
-    reuse, allowed = order.reuse or caller.policy.default_reuse, caller.policy.reuse
-    if reuse not in allowed:
-        raise refusal("reuse", f"{reuse!r} is not allowed for this tenant, only {', '.join(allowed)}")
-    return reuse

@@ -2,14 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import Literal, Protocol
 
 from service.apis.order import Json, Order
 from service.apis.tool_calls import Piece, ToolCall, ToolCallReader
 from service.http.errors import ApiError
-
-if TYPE_CHECKING:
-    from gpu import Usage
+from service.http.metrics import Usage
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +30,7 @@ class Ending:
     finish_reason: Literal["stop", "length"]
     stop_string: str | None
     generated_tokens: int
-    usage: "Usage"
+    usage: Usage
     miss_reason: str | None
     replayed: bool = False  # It came from the reply cache.
 

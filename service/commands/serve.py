@@ -20,26 +20,48 @@ from service.commands.options import (
     add_reproducible,
     add_tolerance,
     open_engine,
+    open_model,
     positive,
 )
 from service.terminal import visible
 
 if TYPE_CHECKING:
+    from gpu import Engine
     from service.settings import Settings
 
 MAX_STALL = 2.5  # How much longer one tenant's prefill may make another's wait between tokens.
-_FLAGS = ("model", "tokenizer", "db", "host", "port", "kv_tokens", "device", "dtype", "reproducible", "tolerance")
+_ENGINE_FLAGS = ("kv_tokens", "host_tokens", "disk", "speculation", "device", "dtype", "reproducible", "tolerance")
+_FLAGS = ("model", "tokenizer", "backends", "db", "host", "port", *_ENGINE_FLAGS)
 
 
 def register(commands: Subcommands) -> None:
-    parser = add_command(commands, "serve", "serve a model, or plans alone, to many tenants over HTTP")
+    parser = add_command(commands, "serve", "serve a model, other engines or plans alone to many tenants over HTTP")
     what = parser.add_mutually_exclusive_group()
     what.add_argument("--model", help=f"a Hugging Face name or a folder (default: {DEFAULT_MODEL})")
-    what.add_argument("--tokenizer", metavar="MODEL", help="serve plans and chunks only, without loading torch")
+    what.add_argument(
+        "--tokenizer",
+        metavar="MODEL",
+        help="serve plans and chunks only, without loading torch; with --backend, its tokenizer",
+    )
+    parser.add_argument(
+        "--backend",
+        dest="backends",
+        action="extend",
+        nargs="+",
+        metavar="URL",
+        help="relay to OpenAI-compatible engines, without loading torch",
+    )
     add_db(parser)
     parser.add_argument("--host", help="beyond loopback, needs tenants (default: 127.0.0.1)")
     parser.add_argument("--port", type=int, metavar="N", help="0 picks a free one (default: 8000)")
-    parser.add_argument("--kv-tokens", type=positive, metavar="N", help="the pool's size (default: 32768)")
+    parser.add_argument(
+        "--kv-tokens", type=positive, metavar="N", help="the pool's size (default: 32768), or each backend's"
+    )
+    parser.add_argument("--host-tokens", type=int, metavar="N", help="KV in host memory, behind the pool (default: 0)")
+    parser.add_argument("--disk", metavar="DIR", help="a folder for blocks on disk (default: none)")
+    parser.add_argument(
+        "--speculation", type=float, metavar="SHARE", help="of the pool, for predicted chunks (default: 0)"
+    )
     parser.add_argument("--device", help="such as cpu or cuda:0 (default: CUDA if there is one)")
     parser.add_argument("--dtype", help="float32, bfloat16 or float16 (default: bfloat16 on CUDA, else float32)")
     add_reproducible(parser, default=None)
@@ -53,6 +75,7 @@ def run(options: argparse.Namespace) -> None:
     from service.http import server
     from service.http.app import create_app
     from service.http.authentication import is_keyless
+    from service.http.state import STATE
     from service.settings import load_settings
 
     settings = load_settings({flag: getattr(options, flag) for flag in _FLAGS}, os.environ, options.config)
@@ -61,36 +84,52 @@ def run(options: argparse.Namespace) -> None:
         _warn_of_unused_policies(settings, {LOCAL} if keyless else set(accounts.valid_keys()))
     with ExitStack() as stack:
         listener = stack.enter_context(server.bind(settings.host, settings.port))
-        print(visible(f"Loading {settings.tokenizer or settings.model}"), file=sys.stderr)
+        urls = ", ".join(backend.url for backend in settings.backends)
+        print(
+            visible(f"Probing {urls}" if urls else f"Loading {settings.tokenizer or settings.model}"), file=sys.stderr
+        )
         engine = None
-        if settings.tokenizer is None:
-            vocabulary = stack.enter_context(Vocabulary(settings.db))
-            chosen = argparse.Namespace(**settings.model_dump())
-            passed_on = settings.model_dump(include={"tolerance", "cuda_graphs"})
-            engine = stack.enter_context(open_engine(chosen, vocabulary, max_stall=MAX_STALL, **passed_on))
+        if settings.tokenizer is None and not settings.backends:
+            engine = stack.enter_context(_engine(settings, stack.enter_context(Vocabulary(settings.db))))
         app = create_app(settings, engine)
         server.start_logging()
         warnings.simplefilter("ignore", ShortChunkWarning)  # It holds a tenant's words, and the response has it.
-        greeting = _greeting(settings, *listener.getsockname()[:2], keyless=keyless)
-        asyncio.run(server.serve(app, listener, lambda: print(greeting, flush=True)))
+
+        def greet() -> None:
+            gateway = app[STATE].gateway
+            model = next(iter(gateway.fleet.models()), "MODEL") if gateway else settings.model
+            print(_greeting(settings, model, *listener.getsockname()[:2], keyless=keyless), flush=True)
+
+        asyncio.run(server.serve(app, listener, greet))
+
+
+def _engine(settings: "Settings", vocabulary: Vocabulary) -> "Engine":
+    chosen = argparse.Namespace(**settings.model_dump())
+    model = open_model(chosen)  # First, since it sets the environment that torch reads as it loads.
+    from gpu import Tiers
+
+    tiers = Tiers(**settings.model_dump(include={"host_tokens", "disk", "disk_bytes", "private_on_disk"}))
+    passed_on = settings.model_dump(include={"tolerance", "cuda_graphs", "speculation"})
+    return open_engine(chosen, vocabulary, model, max_stall=MAX_STALL, tiers=tiers, **passed_on)
 
 
 def _warn_of_unused_policies(settings: "Settings", tenants: set[str]) -> None:
-    if settings.tenant_header is None:
+    if settings.tenant_header is None and settings.shared_state is None:
         for name in sorted(settings.tenants.keys() - tenants):
             warnings.warn(f"the settings have a policy for {name!r}, which is no tenant yet", stacklevel=1)
 
 
-def _greeting(settings: "Settings", host: str, port: int, *, keyless: bool) -> str:
+def _greeting(settings: "Settings", model: str, host: str, port: int, *, keyless: bool) -> str:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
     messages = [{"role": "user", "content": "Say hello."}]
     path, body = (
         ("/v1/plan", {"prompt": "Say hello."})
-        if settings.tokenizer
-        else ("/v1/chat/completions", {"model": settings.model, "messages": messages, "max_tokens": 32})
+        if settings.tokenizer and not settings.backends
+        else ("/v1/chat/completions", {"model": model, "messages": messages, "max_tokens": 32})
     )
-    identity = f"{settings.tenant_header}: NAME" if settings.tenant_header else "Authorization: Bearer $KEY"
+    by_header = settings.tenant_header and not settings.proxy_key
+    identity = f"{settings.tenant_header}: NAME" if by_header else "Authorization: Bearer $KEY"
     headers = "-H 'Content-Type: application/json'" + ("" if keyless else f' -H "{identity}"')
     note = "\nThere are no tenants, so it asks for no key. `dedup tenant add NAME` changes that." if keyless else ""
     return visible(

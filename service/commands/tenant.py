@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+import warnings
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict
@@ -14,13 +15,14 @@ from dedup.identity import require_name
 from service import terminal
 from service.accounts import ADMIN, Accounts
 from service.audit_log import command_line_actor
-from service.commands.options import DEFAULT_DB, Subcommands, add_action, add_command, add_db, positive
+from service.commands.options import DEFAULT_DB, Subcommands, add_action, add_command, add_db, open_vocabulary, positive
+from service.gateway.modes import MODES, Modes
 
 _MAX_GRACE_SECONDS = 366 * 86_400
 
 
 def register(commands: Subcommands) -> None:
-    tenant = add_command(commands, "tenant", "make, rotate and revoke the server's keys")
+    tenant = add_command(commands, "tenant", "make, rotate and revoke the server's keys, and switch tenants' modes")
     add_db(tenant)
     actions = tenant.add_subparsers(required=True, metavar="ACTION")
 
@@ -38,6 +40,11 @@ def register(commands: Subcommands) -> None:
     parser = action("rotate", "print a new key, and end the earlier ones", rotate)
     parser.add_argument("--grace", type=positive, default=0, metavar="SECONDS", help="let them work for this long")
     action("revoke", "end all of a tenant's keys", revoke)
+    parser = add_action(actions, "mode", "show or switch how a gateway treats tenants", mode)
+    parser.add_argument("mode", nargs="?", choices=(*MODES, "default"), help="without it, show the modes")
+    who = parser.add_mutually_exclusive_group()
+    who.add_argument("name", nargs="?", metavar="NAME")
+    who.add_argument("--default", action="store_true", help="for all tenants that have no mode of their own")
 
 
 def add(options: argparse.Namespace) -> None:
@@ -72,6 +79,20 @@ def revoke(options: argparse.Namespace) -> None:
     with _existing(options) as accounts:
         accounts.revoke(_name(options), command_line_actor())
     print(f"revoked the keys of {_name(options)}")
+
+
+def mode(options: argparse.Namespace) -> None:
+    if options.mode and options.name is None and not options.default:
+        raise DedupError("name a tenant, or give --default for all that have no mode of their own")
+    with open_vocabulary(options, create=bool(options.mode and not options.db)) as vocabulary:
+        modes = Modes(vocabulary)
+        if options.mode:
+            modes.set(options.name, None if options.mode == "default" else options.mode, command_line_actor())
+        rows = [("(default)", modes.of(None)), *modes.own().items()]
+    with _existing(options) as accounts:
+        if options.name is not None and options.name not in accounts.valid_keys():
+            warnings.warn(f"{options.name!r} has no account: check the name, unless a proxy gives it", stacklevel=1)
+    terminal.console().print(terminal.table(("tenant", "mode"), rows))
 
 
 def _name(options: argparse.Namespace) -> str:

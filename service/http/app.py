@@ -42,6 +42,15 @@ def create_app(
         paths |= apis.openapi_paths()
         if settings.merge_seconds:
             app.cleanup_ctx.append(lambda _: _merging(engine, settings.merge_seconds))
+    if settings.shared_state:
+        from service import sharing
+
+        sharing.attach(app)  # Before the gateway, which reads the shared secret as it starts.
+    if settings.backends:
+        from service.gateway import routes
+
+        routes.install(app, tokenizer)
+        paths |= routes.openapi_paths()
     document = openapi.document(paths)
 
     async def describe(request: web.Request) -> web.Response:

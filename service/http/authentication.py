@@ -1,6 +1,7 @@
 """From a request's headers to its caller. Nothing in a body can choose the tenant."""
 
 import asyncio
+import hmac
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -19,7 +20,7 @@ _Result = TypeVar("_Result")
 
 def is_keyless(settings: Settings, accounts: Accounts) -> bool:
     """Whether the server would trust whoever reaches it. Beyond loopback, that is an error."""
-    keyless = settings.tenant_header is None and not accounts.any_exist()
+    keyless = settings.tenant_header is None and settings.shared_state is None and not accounts.any_exist()
     if keyless and not is_loopback(settings.host):
         raise DedupError(
             f"{settings.db} has no tenants, so the server binds to loopback only, and not to {settings.host}: "
@@ -44,10 +45,10 @@ class Authenticator:
         if self.keyless:
             require_local_program(request)
             return self._caller(LOCAL, is_admin=True)
-        header = self._settings.tenant_header
-        if header and header in request.headers:
+        header, key = self._settings.tenant_header, _key(request)
+        if header and self._is_from_proxy(request, header, key):
             return self._caller(_named_tenant(request, header), is_admin=False)
-        if not (key := _key(request)):
+        if not key:
             return None
         owner = await self._read(lambda accounts: accounts.owner(key))
         if owner is None:
@@ -61,6 +62,11 @@ class Authenticator:
     def close(self) -> None:
         self._accounts.close()
         self._accounts_at_once.close()
+
+    def _is_from_proxy(self, request: web.Request, header: str, key: str) -> bool:
+        if (proxy_key := self._settings.proxy_key) is None:
+            return header in request.headers
+        return hmac.compare_digest(key.encode(errors="replace"), proxy_key.get_secret_value().encode())
 
     def _caller(self, tenant: str, is_admin: bool) -> Caller:
         return Caller(tenant, is_admin, self._settings.policy(tenant))
@@ -79,6 +85,8 @@ def _key(request: web.Request) -> str:
 
 
 def _named_tenant(request: web.Request, header: str) -> str:
+    if header not in request.headers:  # The proxy's key is no tenant, or all its callers would share one cache.
+        raise ApiError(401, f"the proxy's key needs the header {header}, which names the tenant", code="missing_tenant")
     name, *others = request.headers.getall(header)
     if others:  # A proxy that adds its own beside the client's.
         raise ApiError(400, f"the header {header} is given more than once")

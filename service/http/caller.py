@@ -36,6 +36,14 @@ class Caller:
                 raise ApiError(400, f"{name} must be a string", param=name)
         return digest(**given) if given else None
 
+    def reuse(self, asked: object) -> str:
+        """The mode of a request that asks for this one, or for none."""
+        reuse, allowed = asked or self.policy.default_reuse, self.policy.reuse
+        if reuse not in allowed:
+            message = f"reuse: {reuse!r:.60} is not allowed for this tenant, only {', '.join(allowed)}"
+            raise ApiError(400, message, param="reuse")
+        return str(reuse)
+
     def require_admin(self, action: str) -> None:
         if not self.is_admin:
             raise ApiError(403, f"only the admin may {action}", code="admin_only")

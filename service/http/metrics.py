@@ -2,15 +2,12 @@
 
 import collections
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Literal
+from typing import Literal, Protocol
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
 from dedup import Cord
 from dedup.identity import is_history_id
-
-if TYPE_CHECKING:
-    from gpu import Usage
 
 _TOTALS = {
     "replies": "Replies that the model finished.",
@@ -19,11 +16,24 @@ _TOTALS = {
     "moved_tokens": "The part of the cached tokens that is approximate.",
     "computed_tokens": "Prompt tokens put through the model.",
     "generated_tokens": "Tokens generated.",
-    "plans": "Prompts planned by /v1/plan.",
+    "plans": "Prompts planned by /v1/plan or by the gateway.",
     "planned_tokens": "Tokens of those prompts.",
     "matched_tokens": "The part of the planned tokens that lies in a chunk.",
 }
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+
+
+class Usage(Protocol):
+    """The engine's, or a backend's."""
+
+    @property
+    def prompt_tokens(self) -> int: ...
+    @property
+    def cached_tokens(self) -> int: ...
+    @property
+    def moved_tokens(self) -> int: ...
+    @property
+    def computed_tokens(self) -> int: ...
 
 
 class Metrics:
@@ -40,7 +50,7 @@ class Metrics:
             "dedup_first_token_seconds", "From a request's arrival.", buckets=_SECONDS, registry=registry
         )
 
-    def record(self, tenant: str, usage: "Usage", generated_tokens: int, first_token_seconds: float) -> None:
+    def record(self, tenant: str, usage: Usage, generated_tokens: int, first_token_seconds: float | None) -> None:
         self._add(
             tenant,
             replies=1,
@@ -50,7 +60,8 @@ class Metrics:
             computed_tokens=usage.computed_tokens,
             generated_tokens=generated_tokens,
         )
-        self._first_token.observe(first_token_seconds)
+        if first_token_seconds is not None:  # A backend's whole reply does not tell.
+            self._first_token.observe(first_token_seconds)
 
     def record_plan(self, tenant: str, cord: Cord) -> None:
         matches = [(segment.chunk, segment.stop - segment.start) for segment in cord.segments if segment.chunk]

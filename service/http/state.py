@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 from aiohttp import web
@@ -22,6 +23,7 @@ from service.settings import Settings
 
 if TYPE_CHECKING:
     from gpu import Engine
+    from service.gateway.gateway import Gateway
 
 
 class State:
@@ -31,7 +33,12 @@ class State:
         self.model_name = settings.tokenizer or settings.model
         self.authenticator = Authenticator(settings)
         self.vocabulary = Vocabulary(settings.db)
-        self.planner = Planner(self.vocabulary, self.model_name if tokenizer is None else tokenizer)
+        self.gateway: Gateway | None = None
+        self.planners: dict[str, Planner] = {}  # By model. A gateway adds them as it learns of its backends' models.
+        if not settings.backends:
+            self.planners[self.model_name] = Planner(
+                self.vocabulary, self.model_name if tokenizer is None else tokenizer
+            )
         self.metrics = Metrics()
         self.workers = Workers()
         self.drain = Drain()
@@ -42,6 +49,20 @@ class State:
         self._limited: set[str] = set()
         for tenant in dict.fromkeys([*settings.tenants, *self.authenticator.tenants_at_start]):
             self._set_limits(tenant)  # Now, so that reserves which don't fit stop the start.
+
+    @property
+    def planner(self) -> Planner:
+        return self.planner_for(None)
+
+    def planner_for(self, model: object) -> Planner:
+        """While all models share one planner, any name will do."""
+        if isinstance(model, str) and model in self.planners:
+            return self.planners[model]
+        if len(distinct := self._distinct_planners()) == 1:
+            return distinct[0]
+        if not distinct:
+            raise ApiError(503, "no backend's tokenizer is loaded", code="no_tokenizer", retry_after=5)
+        raise ApiError(400, "model must name one of the models that /v1/models lists", param="model")
 
     @contextmanager
     def admit(self, caller: Caller, count: int = 1) -> Iterator[None]:
@@ -62,7 +83,8 @@ class State:
         """The planner and the engine let go of removed chunks when they next look, so make them look now."""
         for chunk_id in removed:
             self.metrics.chunk_tokens.pop(chunk_id, None)
-        await self.workers.run(caller.tenant, lambda: self.planner.plan([0], tenant=caller.tenant, keep=False))
+        for planner in self._distinct_planners():
+            await self.workers.run(caller.tenant, partial(planner.plan, [0], tenant=caller.tenant, keep=False))
         if self.engine is not None:
             await self.workers.run(caller.tenant, self.engine.stats)
 
@@ -72,6 +94,9 @@ class State:
         await self.workers.close()
         self.authenticator.close()
         self.vocabulary.close()
+
+    def _distinct_planners(self) -> list[Planner]:
+        return list(dict.fromkeys(list(self.planners.values())))  # A copy first, since workers call this too.
 
     def _needs_limits(self, tenant: str) -> bool:
         policy = self.settings.policy(tenant)
@@ -91,7 +116,8 @@ class State:
     async def _forget(self, tenant: str) -> None:
         for forget in self.on_forget:
             forget(tenant)
-        await asyncio.to_thread(self.planner.forget, tenant)
+        for planner in self._distinct_planners():
+            await asyncio.to_thread(planner.forget, tenant)
         if self.engine is not None:
             await asyncio.to_thread(self.engine.forget, tenant)
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 
-from dedup import Chunk
+from dedup import Chunk, Planner
 from dedup.identity import require_scope
 from dedup.tokens import MIN_RUN
 from dedup.vocabulary import is_too_short
@@ -34,6 +34,7 @@ class NewChunk(BaseModel):
     text: str | None = None
     messages: SkipValidation[list[dict[str, Any]] | None] = None
     tools: SkipValidation[list[dict[str, Any]] | None] = None
+    model: str | None = Field(None, description="Whose chat template writes the opening, if a gateway has several.")
     name: str | None = None
     scope: str | None = Field(None, description="public, group:NAME or tenant:NAME. The caller's own by default.")
     opening: bool = Field(False, description="The text is the very start of prompts.")
@@ -113,9 +114,8 @@ def _publish(state: State, caller: Caller, new: NewChunk) -> dict[str, Any]:
     require_scope(scope)
     text, template = new.text or "", None
     if new.messages is not None:
-        text, template = _opening(
-            state, new.messages, normalised_tools(new.tools) if caller.policy.normalise else new.tools
-        )
+        tools = normalised_tools(new.tools) if caller.policy.normalise else new.tools
+        text, template = _opening(state.planner_for(new.model), new.messages, tools)
 
     def write() -> str:
         opening = new.opening or new.messages is not None
@@ -136,9 +136,9 @@ def _warning(state: State, chunk: Chunk) -> str | None:
     return f"probably too short to match: a match needs {MIN_RUN} tokens" if is_too_short(chunk.text) else None
 
 
-def _opening(state: State, messages: Any, tools: Any) -> tuple[str, str | None]:
+def _opening(planner: Planner, messages: Any, tools: Any) -> tuple[str, str | None]:
     """Rendered before the transaction, which holds up every other writer."""
-    template = state.planner._encoder.template
+    template = planner._encoder.template
     return template.opening(messages, tools), template.fingerprint
 
 

@@ -1,6 +1,7 @@
 """Erasing a tenant's data, and reading the audit log."""
 
 import asyncio
+from typing import Any
 
 from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field
@@ -11,7 +12,7 @@ from service.http.body import json_response, validated
 from service.http.caller import Caller
 from service.http.chunk_access import ChunkAccess
 from service.http.errors import ApiError
-from service.http.openapi import INTEGER, NUMBER, OPTIONAL_STRING, STRING, array, operation, record
+from service.http.openapi import BOOLEAN, INTEGER, NUMBER, OPTIONAL_STRING, STRING, array, operation, record
 from service.http.state import CALLER, STATE, State
 
 routes = web.RouteTableDef()
@@ -40,8 +41,8 @@ async def erase(request: web.Request) -> web.Response:
     require_name("tenant", tenant)
     if caller.is_admin and not await asyncio.to_thread(_may_have_data, state, tenant):  # A typo must not look done.
         raise ApiError(404, "there is no tenant of that name", param="tenant", code="tenant_not_found")
-    removed = await asyncio.shield(_erase(state, caller, tenant))  # A client that leaves must not leave it half done.
-    return json_response({"tenant": tenant, "erased": True, "chunks_removed": removed})
+    receipt = await asyncio.shield(_erase(state, caller, tenant))  # A client that leaves must not leave it half done.
+    return json_response(receipt)
 
 
 @routes.get("/v1/audit")
@@ -56,16 +57,18 @@ def _may_have_data(state: State, tenant: str) -> bool:
     return state.authenticator.could_call(tenant) or bool(state.vocabulary.chunks(scope=tenant_scope(tenant)))
 
 
-async def _erase(state: State, caller: Caller, tenant: str) -> int:
+async def _erase(state: State, caller: Caller, tenant: str) -> dict[str, Any]:
     access = ChunkAccess(state.vocabulary, caller)
     removed = await state.workers.run(caller.tenant, lambda: access.erase(tenant))
+    of_backends = await state.gateway.erase(tenant) if state.gateway else {}
     await state.retention.erase(tenant)
     await state.release_chunks(caller, removed)
-    return len(removed)
+    return {"tenant": tenant, "erased": True, "chunks_removed": len(removed), **of_backends}
 
 
 _ENTRY = record(id=INTEGER, at=NUMBER, actor=STRING, action=STRING, subject=STRING, scope=OPTIONAL_STRING)
-_ERASED = record(tenant=STRING, erased={"const": True}, chunks_removed=INTEGER)
+_ERASED = record(tenant=STRING, erased=BOOLEAN, chunks_removed=INTEGER)
+_ERASED["properties"] |= dict.fromkeys(("deleted", "unreachable", "still_reachable"), array(STRING))  # A gateway's.
 PATHS = {
     "/v1/data": {"delete": operation("Erase all that is kept for a tenant.", _ERASED, query=Erasure)},
     "/v1/audit": {"get": operation("Who changed what (admin).", record(data=array(_ENTRY)), query=AuditPage)},

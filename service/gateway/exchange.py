@@ -1,0 +1,115 @@
+"""Carries one backend's answer to the client."""
+
+import time
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+
+import aiohttp
+from aiohttp import web
+
+from service.apis.events import EventStream
+from service.gateway.client import BROKEN, parsed
+from service.gateway.dialects import Dialect, as_object
+from service.gateway.reading import DONE, Reader
+from service.gateway.sse import EventTooLargeError, Splitter, data_of
+from service.http.errors import ApiError, error_response
+
+
+class BackendError(Exception):
+    """A backend failed. Its cause is the network's error, if there was one. No message names a backend."""
+
+    def __init__(self, status: int, message: str, code: str) -> None:
+        self.refusal = ApiError(status, message, code=code)
+
+    @classmethod
+    def of(cls, error: BaseException) -> "BackendError":
+        if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+            return cls(502, "the backend can't be reached", "backend_unreachable")
+        if isinstance(error, TimeoutError):
+            return cls(504, "the backend has been silent for too long", "backend_timeout")
+        return cls(502, "the backend broke off before its reply was complete", "backend_broke")
+
+
+@asynccontextmanager
+async def answer_of(call: AbstractAsyncContextManager[aiohttp.ClientResponse]) -> AsyncIterator[aiohttp.ClientResponse]:
+    """Only its own errors are the backend's: aiohttp raises the same ones for a client that has left."""
+    async with AsyncExitStack() as stack:
+        try:
+            answer = await stack.enter_async_context(call)
+        except BROKEN as error:
+            raise BackendError.of(error) from error
+        yield answer
+
+
+class Exchange:
+    """Nothing goes to the client before a whole event or a whole reply has come, so until then another may be tried."""
+
+    def __init__(self, request: web.Request, dialect: Dialect, salt: str) -> None:
+        self._dialect, self._salt = dialect, salt.encode()
+        self._stream = EventStream(request)
+        self._events_sent = 0
+        self.first_event_at: float | None = None
+
+    @property
+    def begun(self) -> bool:
+        return self.first_event_at is not None
+
+    async def carry(self, answer: aiohttp.ClientResponse, reader: Reader, translated: bool) -> web.StreamResponse:
+        """Raises `BackendError` for what the backend does wrong, and `ConnectionError` if the client has left."""
+        if answer.status in (401, 403) or 300 <= answer.status < 400:  # Passed on, it would blame the client's key.
+            raise BackendError(502, f"the backend refuses the gateway, with {answer.status}", "backend_refused")
+        if answer.status == 200 and answer.content_type == "text/event-stream":
+            await self._carry_events(answer, reader)
+            return self._stream.response
+        try:
+            raw = self._without_salt(await answer.read())
+        except BROKEN as error:
+            raise BackendError.of(error) from error
+        if answer.status != 200:
+            return self._refusal(answer, raw, translated)
+        if not (document := parsed(raw)):
+            raise BackendError(502, "the backend's reply is not a JSON object", "backend_broke")
+        return web.Response(body=reader.whole(document, raw), content_type="application/json")
+
+    async def end_with(self, error: ApiError) -> web.StreamResponse:
+        with suppress(ConnectionError):
+            await self._stream.send(self._dialect.error_event(error, self._events_sent))
+        return self._stream.response
+
+    async def _carry_events(self, answer: aiohttp.ClientResponse, reader: Reader) -> None:
+        splitter = Splitter()
+        while True:
+            try:
+                events = splitter.feed(piece := await answer.content.readany())
+            except (*BROKEN, EventTooLargeError) as error:
+                if reader.complete or reader.failed:
+                    return
+                raise BackendError.of(error) from error
+            if not piece:
+                break
+            await self._send([reader.event(self._without_salt(event)) for event in events])
+        unended = [splitter.rest.rstrip() + b"\n\n"] if data_of(splitter.rest).strip() == DONE else []
+        await self._send([*map(reader.event, unended), reader.end()])
+        if not (reader.complete or reader.failed):
+            raise BackendError.of(EOFError())
+
+    async def _send(self, events: list[bytes]) -> None:
+        if joined := b"".join(events):
+            self.first_event_at = self.first_event_at or time.monotonic()
+            self._events_sent += len(events)
+            await self._stream.send(joined)
+
+    def _refusal(self, answer: aiohttp.ClientResponse, raw: bytes, translated: bool) -> web.Response:
+        if translated:
+            document = parsed(raw)
+            said = as_object(document.get("error")).get("message") or document.get("message")
+            response = error_response(ApiError(answer.status, str(said or answer.reason)), self._dialect.path)
+        else:
+            response = web.Response(body=raw, status=answer.status, content_type=answer.content_type)
+        if "Retry-After" in answer.headers:
+            response.headers["Retry-After"] = answer.headers["Retry-After"]
+        return response
+
+    def _without_salt(self, data: bytes) -> bytes:
+        """An engine's complaint about a body may quote all of it."""
+        return data.replace(self._salt, b"hidden")

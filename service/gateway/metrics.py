@@ -1,0 +1,56 @@
+"""The gateway's own counters. A label is a tenant, a backend's URL or model, or a fixed word."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from service.gateway.replica import Replica
+from service.gateway.warming import Warmer
+
+_GAUGES: dict[str, tuple[str, Callable[[Replica], int | None]]] = {
+    "up": ("1 while it takes requests.", lambda replica: int(replica.healthy)),
+    "running": ("This sidecar's requests on it.", lambda replica: replica.running),
+    "kv_tokens": ("The most KV that a request can have there.", lambda replica: replica.kv_tokens),
+}
+
+
+class GatewayMetrics(Collector):
+    def __init__(self, registry: CollectorRegistry, replicas: list[Replica], warmer: Warmer) -> None:
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"dedup_{name}", meaning, labels, registry=registry)
+
+        self._replicas, self._warmer = replicas, warmer
+        self._loop = asyncio.get_running_loop()
+        self.routed = counter("routed", "Requests sent to a backend, by why that one.", "backend", "reason")
+        self.retries = counter("retries", "Requests that a backend failed before its first byte.", "backend")
+        self.unplanned = counter("unplanned", "Requests relayed without the plan that was due.", "cause")
+        self.would_hit = counter("would_hit_tokens", "Computed in shadow, but in a published opening.", "tenant")
+        registry.register(self)
+
+    def collect(self) -> Iterator[Metric]:
+        for name, (meaning, read) in _GAUGES.items():
+            family = GaugeMetricFamily(f"dedup_backend_{name}", meaning, labels=["backend"])
+            for replica in self._replicas:
+                if (value := read(replica)) is not None:
+                    family.add_metric([replica.url], value)
+            yield family
+        yield from self._of_warming()
+
+    def _of_warming(self) -> Iterator[Metric]:
+        """Metrics are collected in a thread, and the warmer belongs to the event loop."""
+
+        async def status() -> list[dict[str, Any]]:
+            return self._warmer.status()
+
+        labels = ["backend", "model"]
+        built = CounterMetricFamily("dedup_backend_built_tokens", "Computed by warm-ups.", labels=labels)
+        chunks = GaugeMetricFamily("dedup_backend_chunks", "Shared chunks, by state.", labels=[*labels, "state"])
+        for warmth in asyncio.run_coroutine_threadsafe(status(), self._loop).result():
+            built.add_metric([warmth["url"], warmth["model"]], warmth["built_tokens"])
+            for state, count in warmth["chunks"].items():
+                chunks.add_metric([warmth["url"], warmth["model"], state], count)
+        yield from (built, chunks)

@@ -1,0 +1,45 @@
+"""Cuts a backend's stream into whole server-sent events, as bytes, so that no character is ever decoded in halves."""
+
+import re
+
+MAX_EVENT_BYTES = 64 * 2**20
+
+_BLANK_LINE = re.compile(rb"(?>\r\n|\n|\r){2}")
+_DATA = re.compile(rb"(?:^|(?<=[\r\n]))data: ?([^\r\n]*)")
+
+
+class EventTooLargeError(Exception):
+    pass
+
+
+class Splitter:
+    """The events and the rest, joined, are exactly what was fed. Linear in time, however the bytes arrive."""
+
+    def __init__(self) -> None:
+        self._held = bytearray()
+
+    @property
+    def rest(self) -> bytes:
+        return bytes(self._held)
+
+    def feed(self, piece: bytes) -> list[bytes]:
+        searched = max(len(self._held) - 3, 0)
+        self._held += piece
+        events, start = [], 0
+        for end in [blank.end() for blank in _BLANK_LINE.finditer(self._held, searched)]:
+            events.append(bytes(self._held[start:end]))
+            start = end
+        del self._held[:start]
+        if len(self._held) > MAX_EVENT_BYTES:
+            raise EventTooLargeError
+        return events
+
+
+def data_of(event: bytes) -> bytes:
+    return b"\n".join(_DATA.findall(event))
+
+
+def with_data(event: bytes, data: bytes) -> bytes:
+    """The event's other fields stay."""
+    others = [line for line in event.splitlines() if line and not line.startswith(b"data:")]
+    return b"\n".join([*others, b"data: " + data]) + b"\n\n"

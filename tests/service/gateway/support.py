@@ -1,0 +1,73 @@
+"""Asks any route for a reply, and reads it as a client would."""
+
+import json
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from service.http.state import STATE
+from tests.service.gateway.mock import COMPLETIONS, MESSAGES, RESPONSES
+from tests.service.http.support import User
+
+
+def body_for(path, prompt, **fields):
+    if path == COMPLETIONS:
+        return {"prompt": prompt, **fields}
+    if path == RESPONSES:
+        return {"input": prompt, **fields}
+    return {
+        "messages": [{"role": "user", "content": prompt}],
+        **({"max_tokens": 8} if path == MESSAGES else {}),
+        **fields,
+    }
+
+
+def events_in(raw):
+    lines = [line.removeprefix("data: ") for line in raw.decode().splitlines() if line.startswith("data: ")]
+    return [line if line == "[DONE]" else json.loads(line) for line in lines]
+
+
+class Tenant(User):
+    def post(self, path, prompt, **fields):
+        return self.client.post(path, json=body_for(path, prompt, **fields), headers=self.headers)
+
+    async def ask(self, path, prompt, expect=200, **fields):
+        return await self.call("POST", path, expect, **body_for(path, prompt, **fields))
+
+    async def stream(self, path, prompt, **fields):
+        response = await self.post(path, prompt, stream=True, **fields)
+        assert (response.status, response.content_type) == (200, "text/event-stream"), await response.text()
+        return events_in(await response.read())
+
+    async def hits(self, path, prompt, stream=False, **fields):
+        if not stream:
+            usages = [(await self.ask(path, prompt, **fields))["usage"]]
+        else:
+            fields |= {} if path in (MESSAGES, RESPONSES) else {"stream_options": {"include_usage": True}}
+            data = [one for one in await self.stream(path, prompt, **fields) if one != "[DONE]"]
+            usages = [(one.get("message") or one.get("response") or one).get("usage") or {} for one in data]
+        details = [u.get("prompt_tokens_details") or u.get("input_tokens_details") or u for u in usages]
+        return max(one.get("cached_tokens") or one.get("cache_read_input_tokens") or 0 for one in details)
+
+    async def metric(self, name, **labels):
+        """The sum of the samples that have these labels. For the admin."""
+        text = await (await self.client.get("/metrics", headers=self.headers)).text()
+        samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+        return sum(s.value for s in samples if s.name == f"dedup_{name}" and labels.items() <= s.labels.items())
+
+
+class Scene:
+    """A gateway with the tenants `a` and `b`, and its admin."""
+
+    def __init__(self, client, keys, mocks):
+        self.client, self.keys, self.mocks, self.mock = client, keys, mocks, mocks[0]
+        self.a, self.b, self.admin = (Tenant(client, keys[name]) for name in ("a", "b", "admin"))
+        self.state = client.app[STATE]
+        self.fleet = self.state.gateway.fleet
+
+    async def check(self):
+        for replica in self.fleet.replicas:
+            await self.fleet.check(replica)
+
+    def forget_probes(self):
+        for mock in self.mocks:
+            mock.seen.clear()
