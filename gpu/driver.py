@@ -9,14 +9,15 @@ from typing import Any
 from gpu.errors import EngineError
 from gpu.request import Request
 from gpu.scheduler import Job, Scheduler
+from gpu.speculation import Speculator
 from gpu.withdrawal import Withdrawals
 
 _POLL_SECONDS = 0.005
 
 
 class Driver:
-    def __init__(self, scheduler: Scheduler, withdrawals: Withdrawals) -> None:
-        self._scheduler, self._withdrawals = scheduler, withdrawals
+    def __init__(self, scheduler: Scheduler, withdrawals: Withdrawals, speculator: Speculator | None) -> None:
+        self._scheduler, self._withdrawals, self._speculator = scheduler, withdrawals, speculator
         self._lock = threading.Lock()
         self._turnstile = threading.Lock()  # Locks are not fair: without it, a stepping thread would starve the rest.
         # Always the same thread: each new one would take another of malloc's arenas, and keep a pass's memory in it.
@@ -45,7 +46,9 @@ class Driver:
     def step(self) -> bool:
         with self.locked():
             self._scheduler.step()
-            return self._scheduler.is_busy
+            is_busy = self._scheduler.is_busy
+        self._use_idle_time()
+        return is_busy
 
     def wait_for(self, request: Request) -> Any:
         try:
@@ -61,6 +64,7 @@ class Driver:
                 request.cancel()
                 with self._lock:
                     self._scheduler.tidy()
+        self._use_idle_time()
         return request._value()
 
     def step_in_background(self) -> None:
@@ -69,6 +73,9 @@ class Driver:
             if not self._in_background and not self._closed:
                 self._thread.submit(self._run_background).add_done_callback(Future.result)  # Which logs a fault.
                 self._in_background = True
+
+    def wait_until_idle(self) -> None:
+        self._thread.submit(lambda: None).result()
 
     def close(self) -> None:
         with self._state:
@@ -80,18 +87,37 @@ class Driver:
         idle = False
         try:
             while not idle:
-                if not self.step():
-                    with self._state:
-                        self._in_background = self._scheduler.is_busy
-                        idle = not self._in_background
+                if self._scheduler.is_busy:
+                    self.step()
+                else:
+                    self._speculate()
+                with self._state:
+                    self._in_background = self._scheduler.is_busy or self._may_speculate
+                    idle = not self._in_background
         finally:
             if not idle:  # Nobody may be left waiting for a loop that has died.
                 with self._state:
                     self._in_background = False
                 self._fail_all("the engine's thread failed")
 
+    @property
+    def _may_speculate(self) -> bool:
+        return not self._closed and self._speculator is not None and self._speculator.has_work
+
+    def _use_idle_time(self) -> None:
+        if self._may_speculate and not self._scheduler.is_busy:
+            self.step_in_background()
+
+    def _speculate(self) -> None:
+        if self._speculator and self._may_speculate and self._speculator.think():
+            with self.locked():
+                if not self._scheduler.is_busy and not self._closed:
+                    self._speculator.step()
+
     def _fail_all(self, why: str) -> None:
         with self._turnstile, self._lock:
+            if self._speculator:
+                self._speculator.stand_down()
             self._scheduler.end_all(EngineError(why))
 
     def _catch_up(self, timeout: float) -> bool:
@@ -106,6 +132,8 @@ class Driver:
         try:
             if acquired and self._withdrawals.apply(change):
                 self._scheduler.tidy()
+                if self._speculator and self._scheduler.is_busy:
+                    self._speculator.stand_down()
                 ready = True
         finally:
             if acquired and not ready:

@@ -11,6 +11,7 @@ from dedup.blending import DEFAULT_TOLERANCE, TAIL, require_tolerance
 from dedup.catalog import Catalog
 from dedup.errors import is_number, require_int
 from dedup.identity import require_name
+from dedup.prediction import Predictor
 from dedup.published import PublishedChunk
 from dedup.text.encoder import Prompt, PromptEncoder
 from dedup.text.loading import TokenizerSource, load_tokenizer, numeral_tokenizer
@@ -18,6 +19,7 @@ from dedup.text.messages import Tool
 from dedup.token_ids import checked_token_ids
 from gpu.building import Builder
 from gpu.driver import Driver
+from gpu.foresight import Foresight
 from gpu.intake import Intake, Order
 from gpu.jobs import PromptJob, WarmJob, Workshop
 from gpu.json_constraint import JsonConstraints
@@ -31,6 +33,7 @@ from gpu.replying import ReplyWriter
 from gpu.request import Request
 from gpu.results import Prefill, Reply, Stats
 from gpu.scheduler import Scheduler
+from gpu.speculation import Speculator
 from gpu.store.block_store import BlockStore
 from gpu.tiers.config import Tiers
 from gpu.tiers.opening import open_tiers
@@ -48,6 +51,7 @@ class Engine:
     `blend` recomputes moved tokens until it estimates the KL divergence from a full prefill to be within `tolerance`;
     or else a fixed share `repair` of them. `step_tokens` is the budget of one pass.
     With `max_stall`, prefill makes a pass at most that many times longer for the requests that are decoding.
+    `tiers` keep what leaves the pool. In idle time, predicted chunks may take the share `speculation` of it.
     `attention` is "triton" (the default on CUDA) or "torch". While `reproducible`, logits under "off" and "exact" are
     the same to the bit, cold or warm, alone or in any batch. Safe between threads, whose requests share passes.
     """
@@ -114,7 +118,11 @@ class Engine:
         self._shop = Workshop(store, Builder(store, lower), runner, withdrawals, lower, limit, float(tolerance), repair)
         pacer, costs = Pacer(max_stall) if max_stall else None, lower.loader.costs if lower else None
         self._scheduler = Scheduler(runner, batch, max_running, store.quota_of, pacer, costs)
-        self._driver = Driver(self._scheduler, withdrawals)
+        self._foresight = speculator = None
+        if share := int(speculation * kv_tokens):
+            self._foresight = Foresight(Predictor(self._vocabulary, self._catalog), self._catalog)
+            speculator = Speculator(self._shop, batch, self._foresight, share, self._scheduler.inbox.__len__)
+        self._driver = Driver(self._scheduler, withdrawals, speculator)
 
     @property
     def context_limit(self) -> int:
@@ -162,6 +170,7 @@ class Engine:
         chosen = Options(**options)
         order = self._intake.order(prompt, tenant, chosen)
         self._room_to_reply(order, 0)
+        self._foresee(order, chosen)
         job = PromptJob(self._shop, self._request(), order, chosen.keep, 0, None)
         state: Prefill = self._driver.wait_for(self._driver.queue(job))
         return state
@@ -207,6 +216,8 @@ class Engine:
     def forget(self, tenant: str) -> None:
         """Drop a tenant's cached KV, history and tokenised text. Its requests under way finish, and keep nothing."""
         self._encoder.forget(tenant)
+        if self._foresight:
+            self._foresight.forget(tenant)
         with self._driver.locked():
             self._scheduler.keep_nothing_of(tenant)
             self._shop.store.forget(tenant)
@@ -268,7 +279,12 @@ class Engine:
         writer = ReplyWriter(request, options, self._encoder.tokenizer, self._id_count, self._stop_tokens, constraint)
         order = self._intake.order(prompt, tenant, options)
         room = self._room_to_reply(order, 1 if options.truncate_reply else wanted or 1)
+        self._foresee(order, options)
         return PromptJob(self._shop, request, order, options.keep, min(wanted or DEFAULT_MAX_TOKENS, room), writer)
+
+    def _foresee(self, order: Order, options: Options) -> None:
+        if self._foresight and options.keep and order.reuse != "off":
+            self._foresight.note(order, options.profile)
 
     def _room_to_reply(self, order: Order, needed: int) -> int:
         limit, cause = self._limit_for(order.tenant)

@@ -6,12 +6,11 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from benchmarks.accelerator.scene import NEW_TOKENS, REPAIR, Scene, as_text
+from benchmarks.accelerator.scene import NEW_TOKENS, REPAIR, Scene, as_text, no_pass
 from benchmarks.common import medians
 from dedup import Vocabulary
 from dedup.tokens import Tokens
 from gpu import Engine, Usage
-from gpu.model.batch import Batch
 
 _BEFORE_CHUNKS = 16
 
@@ -35,14 +34,6 @@ def first_tokens(scene: Scene, context: int) -> Iterator[str]:
 
 def host_alone(scene: Scene, context: int) -> Iterator[str]:
     """With the model's passes left out: the least that a first token could take, however fast the device."""
-    device, id_count = scene.model.device, scene.model.config.vocab_size
-
-    def no_pass(_: object, batch: Batch) -> torch.Tensor:
-        batch.upload()
-        batch.mass.fill_(1)
-        batch.mark_written()
-        return torch.zeros((batch.logit_rows.length, id_count), device=device)
-
     with patch("gpu.model.runner.ModelRunner.run", no_pass):
         engine, cases, _ = _cases(scene, context)
         with engine:

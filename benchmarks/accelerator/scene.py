@@ -8,6 +8,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from dedup.tokens import Tokens
+from gpu.model.batch import Batch
+from gpu.model.runner import ModelRunner
 
 LLAMA_8B = {
     "vocab_size": 128_256,
@@ -46,6 +48,14 @@ class Scene:
     def finish(self) -> None:
         if self.model.device.type == "cuda":
             torch.cuda.synchronize()
+
+
+def no_pass(runner: ModelRunner, batch: Batch, *_: object) -> torch.Tensor:
+    """Stands in for `ModelRunner.run`, where only the host's work matters."""
+    batch.upload()
+    batch.mass.fill_(1)
+    batch.mark_written()
+    return torch.zeros((batch.logit_rows.length, runner.model.config.vocab_size), device=runner.device)
 
 
 def as_text(tokens: Tokens) -> str:

@@ -22,20 +22,24 @@ class Request(NamedTuple):
 
 def slice_of(log: Path, model: str) -> list[Request]:
     """Conversations are sampled by tenant. Tool calls repeat across tenants, so by their first tool."""
-    name, rows = log.name.partition(".")[0], sorted(read_rows(log), key=lambda row: row["timestamp"])
+    name, rows = log.name.partition(".")[0], read_rows(log)
     if name in TENANTS:
         tenants = sorted({row["tenant"] for row in rows})[-TENANTS[name] :]
         rows = [row for row in rows if row["tenant"] in tenants]
     else:
         rows = [row for row in rows if row["tools"] and _is_sampled(row["tools"][0])]
-    planner = Planner(Vocabulary(), tokenizer=model)
-    requests = [
-        Request(row["tenant"], planner.plan(prompt, tenant=row["tenant"], tools=row.get("tools")).tokens)
-        for row in rows
-        if (prompt := row.get("messages") or row["prompt"])
-    ]
+    requests = requests_of(rows, model)
     # A verbatim repeat is one pass of one token everywhere, which would time decoding and not prefill.
     return list({(r.tenant, r.tokens.tobytes()): r for r in requests if len(r.tokens) <= LONGEST}.values())
+
+
+def requests_of(rows: list[dict[str, Any]], model: str) -> list[Request]:
+    planner = Planner(Vocabulary(), tokenizer=model)
+    return [
+        Request(row["tenant"], planner.plan(prompt, tenant=row["tenant"], tools=row.get("tools")).tokens)
+        for row in sorted(rows, key=lambda row: row["timestamp"])
+        if (prompt := row.get("messages") or row["prompt"])
+    ]
 
 
 def _is_sampled(tool: dict[str, Any]) -> bool:

@@ -23,6 +23,10 @@ class Kind:
     gated: bool = False
     adds: bool = False
 
+    def columns(self, tiling: Tiling) -> int:
+        """A gated tile takes half of its columns from each weight."""
+        return tiling.columns // 2 if self.gated else tiling.columns
+
     def constants(self, tiling: Tiling) -> dict[str, Any]:
         return {
             "INPUTS": self.inputs,
@@ -31,7 +35,7 @@ class Kind:
             "GATED": self.gated,
             "ADDS": self.adds,
             "ROWS": tiling.rows,
-            "COLUMNS": tiling.columns,
+            "COLUMNS": self.columns(tiling),
             "STEP": tiling.step_bytes // self.dtype.itemsize,
             "num_stages": tiling.stages,
             "num_warps": tiling.warps,
@@ -78,7 +82,8 @@ def _launch(
     if added is None:
         added = result.zero_() if kind.adds else result
     if len(rows):
-        columns = triton.cdiv(kind.outputs, tiling.columns) + 2 * triton.cdiv(kind.others, tiling.columns)
+        width = kind.columns(tiling)
+        columns = triton.cdiv(kind.outputs, width) + 2 * triton.cdiv(kind.others, width)
         operands = (tensor.contiguous() for tensor in (rows, *weights, added))
         dense_programs.product[triton.cdiv(len(rows), tiling.rows), columns](
             *operands, result, len(rows), **kind.constants(tiling)

@@ -7,18 +7,24 @@ import triton.language as tl
 
 
 @triton.jit
-def _sums(X, W, row, column, count, outputs, INPUTS: tl.constexpr, STEP: tl.constexpr):
-    """Rounded to the model's type, as a product of its own would be."""
+def _sums(X, W, UP, row, column, count, outputs, INPUTS: tl.constexpr, STEP: tl.constexpr, GATED: tl.constexpr):
+    """Each product is rounded to the model's type, as one of its own would be."""
     total = tl.zeros([row.shape[0], column.shape[1]], tl.float32)
+    up = tl.zeros([row.shape[0], column.shape[1]], tl.float32)
     inner = tl.arange(0, STEP)
-    x_at, w_at = X + row * INPUTS + inner[None, :], W + column * INPUTS + inner[:, None]
+    x_at, w_at = X + row * INPUTS + inner[None, :], column * INPUTS + inner[:, None]
     for first in range(0, INPUTS, STEP):
         has_x, has_w = row < count, column < outputs
         if INPUTS % STEP:
             has_x, has_w = has_x & (first + inner < INPUTS)[None, :], has_w & (first + inner < INPUTS)[:, None]
-        x, w = tl.load(x_at + first, mask=has_x, other=0.0), tl.load(w_at + first, mask=has_w, other=0.0)
+        x, w = tl.load(x_at + first, mask=has_x, other=0.0), tl.load(W + w_at + first, mask=has_w, other=0.0)
         total = tl.dot(x, w, total, input_precision="ieee")
-    return total.to(X.dtype.element_ty)
+        if GATED:
+            up = tl.dot(x, tl.load(UP + w_at + first, mask=has_w, other=0.0), up, input_precision="ieee")
+    result = total.to(X.dtype.element_ty).to(tl.float32)
+    if GATED:
+        result = result * tl.sigmoid(result) * up.to(X.dtype.element_ty).to(tl.float32)
+    return result
 
 
 # fmt: off
@@ -42,14 +48,10 @@ def product(
             W, tile, outputs, before = SECOND, tile - own, OTHERS, OUTPUTS
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     column = (tile * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
-    result = _sums(X, W, row, column, count, outputs, INPUTS, STEP)
-    if GATED:
-        up = _sums(X, SECOND, row, column, count, outputs, INPUTS, STEP)
-        gate = result.to(tl.float32)
-        result = gate * tl.sigmoid(gate) * up.to(tl.float32)
+    result = _sums(X, W, SECOND, row, column, count, outputs, INPUTS, STEP, GATED)
     at, real = row * (OUTPUTS + 2 * OTHERS) + before + column, (row < count) & (column < outputs)
     if ADDS:
-        result = result.to(tl.float32) + tl.load(ADDED + at, mask=real, other=0.0).to(tl.float32)
+        result += tl.load(ADDED + at, mask=real, other=0.0).to(tl.float32)
     tl.store(OUT + at, result.to(OUT.dtype.element_ty), mask=real)
 
 

@@ -11,9 +11,8 @@ from gpu.model.cord_pass import CordPass
 _MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 
 
-def fuse_layers(model: Any) -> None:
+def fuse_layers(model: Any, products: KernelProducts) -> None:
     """Other models keep their layers, and reach the kernels module by module."""
-    products = KernelProducts()
     if model.config.model_type in _MODEL_TYPES and model.config.hidden_act == "silu":
         for layer in model.base_model.layers:
             if layer.self_attn.o_proj.bias is None and layer.mlp.down_proj.bias is None:

@@ -21,7 +21,8 @@ def make_reproducible(model: Any, with_kernels: bool) -> None:
     if with_kernels:
         from gpu.kernels.dense import KernelProducts, rms_norm
 
-        product, norm = KernelProducts(), rms_norm
+        product = kernels = KernelProducts()
+        norm = rms_norm
 
     def replacement(name: str, module: nn.Module) -> nn.Module | None:
         kind = type(module).__name__
@@ -44,7 +45,7 @@ def make_reproducible(model: Any, with_kernels: bool) -> None:
     if with_kernels:
         from gpu.kernels.fused_layer import fuse_layers
 
-        fuse_layers(model)
+        fuse_layers(model, kernels)
 
 
 class _Linear(nn.Module):

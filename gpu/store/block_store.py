@@ -144,8 +144,14 @@ class BlockStore:
             first.append(lambda tree: tree.share is not None)
         self._evictor.evict(count, first, own)
 
-    def drop_speculative(self, count: int) -> None:
-        self._evictor.drop_speculative(self.pool.free + count)
+    def make_speculative_room(self, count: int, share: int) -> bool:
+        """Drop the oldest speculative slots until `count` more would be within `share`, if that can be done."""
+
+        def excess() -> int:
+            return int(np.count_nonzero(self.pool.speculative)) + count - share
+
+        self._evictor.drop_speculative(self.pool.free + excess())
+        return excess() <= 0
 
     def withdraw(self, scope: str, still_published: Callable[[Tokens], int]) -> None:
         """Shorten each of a scope's paths to its part that is still published, and cut the paths that used the rest."""
@@ -182,7 +188,8 @@ class BlockStore:
             raise StoreError("the sizes of the trees are wrong")
         if sum(share.size for share in self.shares.values()) != sum(tree.size for tree in trees if tree.share):
             raise StoreError("the sizes of the shares are wrong")
-        if {block for tree in trees for block in tree.blocks()} != set(self.ranking.recency):
+        blocks = {block for tree in trees for block in tree.blocks()}
+        if not blocks == set(self.ranking.recency) == set(self.ranking.by_worth):
             raise StoreError("the eviction order and the trees hold different blocks")
         if self.pool.held_slots + sum(lease.promised for lease in self.leases) > self.pool.capacity:
             raise StoreError("more slots are promised than exist")

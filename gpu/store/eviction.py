@@ -1,7 +1,6 @@
 """Chooses what leaves the pool."""
 
-import heapq
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,11 +38,10 @@ class Evictor:
             return 0 if tree.share is own else _reserved(leaf, tree)
 
         for rule in (*map(idle_among, first), self._idle, unreserved_private, _reserved):
-            self._sweep(count, rule, self.ranking.worth)
+            self._sweep(count, rule, self.ranking.by_worth)
         # Worth follows a clock that all tenants drive, so it must not decide what a reserve keeps.
         for rule in (own_too, lambda *_: 0):
-            if self.pool.free < count:
-                self._sweep(count, rule, {block: age for age, block in enumerate(self.ranking.recency)}.__getitem__)
+            self._sweep(count, rule, self.ranking.recency)
 
     def drop_speculative(self, count: int) -> None:
         """Until `count` slots are free, or none is left that could go."""
@@ -51,7 +49,7 @@ class Evictor:
         def speculative(leaf: Block, tree: Tree) -> int:
             return max(_through_last(~self.pool.speculative[leaf.slots]), self._idle(leaf, tree))
 
-        self._sweep(count, speculative, self.ranking.worth)
+        self._sweep(count, speculative, self.ranking.recency)
 
     def trim(self, share: Share, size: int) -> None:
         """Bring a share down to `size`, as far as pins allow."""
@@ -59,24 +57,21 @@ class Evictor:
             if tree.share is share and share.size > size and not block.children:
                 tree.trim(block, max(len(block.slots) - (share.size - size), self._pinned_part(block, tree)))
 
-    def _sweep(self, count: int, rule: Rule, worth: Callable[[Block], float]) -> None:
-        pool, trees, has_trimmed = self.pool, self.ranking.recency, True
+    def _sweep(self, count: int, rule: Rule, order: Iterable[Block]) -> None:
+        pool, has_trimmed = self.pool, True
         while pool.free < count and has_trimmed:  # Trimming one path can leave another's slots idle.
             has_trimmed = False
-            leaves = [(worth(block), age, block) for age, block in enumerate(trees) if not block.children]
-            heapq.heapify(leaves)
-            while leaves and pool.free < count:
-                _, age, leaf = heapq.heappop(leaves)
-                tree, parent = trees[leaf], leaf.parent
-                if (floor := max(rule(leaf, tree), self._pinned_part(leaf, tree))) == len(leaf.slots):
+            for leaf in list(order):
+                if pool.free >= count:
+                    return
+                tree = self.ranking.recency[leaf]
+                if leaf.children or (floor := max(rule(leaf, tree), self._pinned_part(leaf, tree))) == len(leaf.slots):
                     continue
                 freed = np.cumsum(pool.dropping_frees(leaf.slots[floor:][::-1]))
                 length = max(floor, len(leaf.slots) - int(np.searchsorted(freed, count - pool.free)) - 1)
                 self.spill(leaf, tree, length)
                 tree.trim(leaf, length)
                 has_trimmed = True
-                if parent is not None and parent in trees and not parent.children:
-                    heapq.heappush(leaves, (worth(parent), age, parent))
 
     def _idle(self, leaf: Block, tree: Tree) -> int:
         pool = self.pool

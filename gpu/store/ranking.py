@@ -1,47 +1,61 @@
 """What each block is worth keeping: how often it was used lately, times what a token of it costs to compute again."""
 
 import math
+from bisect import bisect_left, insort
 from collections import OrderedDict
+from itertools import count
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from gpu.store.tree import Block, Tree
 
-HALF_LIFE = 2.0  # A use counts half once so many pools' worth of tokens has been computed since.
+# A use counts half once the pool has been filled so many times since. A conversation ends, so its past says little;
+# a published chunk is asked for by many, at a steady rate.
+PRIVATE_HALF_LIFE, PUBLISHED_HALF_LIFE = 0.5, 4.0
 ATTENTION_DOUBLES_AT = 32_768  # About the position where attention costs as much as the rest of a token.
+_rank = attrgetter("rank")
 
 
 class Ranking:
-    """Uses are kept as log2 of their sum, each weighed by 2 to the power of its time. So they never need ageing."""
+    """Uses are kept as the time of the one use that would count as much as they all do. So they never need ageing."""
 
     def __init__(self, capacity: int) -> None:
         # Least recently used first, and a block always before its parent.
         self.recency: OrderedDict[Block, Tree] = OrderedDict()
-        self._half_life, self._now = HALF_LIFE * capacity, 0.0
+        self.by_worth: list[Block] = []  # The least first, and again a block before its parent.
+        self._touches = count()
+        self._capacity, self._now = capacity, 0.0
         self._chunk_uses: dict[str, float] = {}  # They outlast eviction, or a chunk could never earn its place.
 
     def advance(self, tokens: int) -> None:
-        self._now += tokens / self._half_life
+        self._now += tokens / self._capacity
 
     def touch(self, path: list["Block"], tree: "Tree", chunk: str | None, is_use: bool) -> None:
         """`path` runs from a block up to the root. Without `is_use`, it counts as recent and no more."""
-        least = self._now
+        least, worth, half_life = self._now, -math.inf, PUBLISHED_HALF_LIFE if chunk else PRIVATE_HALF_LIFE
+
+        def counted(uses: float) -> float:
+            if not is_use:
+                return uses
+            return max(uses, self._now) + half_life * math.log2(1 + 2 ** (-abs(uses - self._now) / half_life))
+
         if chunk is not None:
-            earlier = self._chunk_uses.get(chunk, -math.inf)
-            self._chunk_uses[chunk] = self._with_use(earlier) if is_use else earlier
+            self._chunk_uses[chunk] = counted(self._chunk_uses.get(chunk, -math.inf))
             least = max(least, self._chunk_uses[chunk])
         for block in path:
-            block.uses = max(self._with_use(block.uses) if is_use else block.uses, least)
-            block.chunk = chunk
+            if block in self.recency:
+                self.remove(block)
+            block.uses, block.chunk = max(counted(block.uses), least), chunk
+            worth = max(
+                worth, block.rank[0], block.uses + half_life * math.log2(1 + block.start / ATTENTION_DOUBLES_AT)
+            )
+            block.rank = worth, next(self._touches)
             self.recency[block] = tree
-            self.recency.move_to_end(block)
+            insort(self.by_worth, block, key=_rank)
+
+    def remove(self, block: "Block") -> None:
+        del self.recency[block], self.by_worth[bisect_left(self.by_worth, block.rank, key=_rank)]
 
     def keep_only(self, chunk_ids: frozenset[str]) -> None:
         self._chunk_uses = {chunk: uses for chunk, uses in self._chunk_uses.items() if chunk in chunk_ids}
-
-    @staticmethod
-    def worth(block: "Block") -> float:
-        return block.uses + math.log2(1 + block.start / ATTENTION_DOUBLES_AT)
-
-    def _with_use(self, uses: float) -> float:
-        return max(uses, self._now) + math.log2(1 + 2 ** -abs(uses - self._now))

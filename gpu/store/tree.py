@@ -32,7 +32,7 @@ class Owner(NamedTuple):
 class Block:
     """A run of written slots with their tokens. It is split and trimmed, but its slots are never written."""
 
-    __slots__ = ("children", "chunk", "parent", "slots", "start", "tokens", "uses")
+    __slots__ = ("children", "chunk", "parent", "rank", "slots", "start", "tokens", "uses")
 
     def __init__(self, tokens: Tokens, slots: Slots, parent: "Block | None") -> None:
         self.tokens = tokens.copy()  # A view would keep its whole base array alive.
@@ -41,7 +41,7 @@ class Block:
         self.children: dict[int, Block] = {}
         self.start: int = parent.start + len(parent.tokens) if parent else 0
         self.chunk: str | None = None  # The last published chunk that was used through it.
-        self.uses = -math.inf  # As the ranking counts them.
+        self.uses, self.rank = -math.inf, (-math.inf, 0)  # The ranking's.
 
     def path(self) -> tuple[Tokens, Slots]:
         """From the root to its end."""
@@ -98,7 +98,7 @@ class Tree:
             leaf.tokens, leaf.slots = leaf.tokens[:length].copy(), leaf.slots[:length].copy()
         elif leaf.parent:
             del leaf.parent.children[int(leaf.tokens[0])]
-            del self._ranking.recency[leaf]
+            self._ranking.remove(leaf)
 
     def cut(self, doomed: SlotMask) -> None:
         """End every path just before its first slot that `doomed` marks."""
@@ -149,7 +149,7 @@ class Tree:
 def _split(block: Block, length: int) -> Block:
     """Give the first `length` slots to a new parent. The rest keeps its identity, and so its age."""
     upper = Block(block.tokens[:length], block.slots[:length], block.parent)
-    upper.uses, block.start = block.uses, block.start + length
+    upper.uses, upper.rank, block.start = block.uses, block.rank, block.start + length
     if block.parent:
         block.parent.children[int(block.tokens[0])] = upper
     block.tokens, block.slots, block.parent = block.tokens[length:].copy(), block.slots[length:].copy(), upper

@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 
 from dedup import Vocabulary
+from gpu import Tiers
 from tests.gpu.support import check_idle, engine_of, tiny_model
+from tests.gpu.tiers import POOL
 
 
 @pytest.fixture(scope="session")
@@ -26,13 +28,27 @@ def new_engine(model, vocabulary):
     """Makes engines, and checks their accounts when the test ends."""
     made = []
 
-    def make(**settings):
+    def make(model=model, **settings):
         made.append(engine_of(model, vocabulary, **settings))
         return made[-1]
 
     yield make
     for engine in made:
         check_idle(engine)
+        engine.close()
+
+
+@pytest.fixture
+def spilling(new_engine, tmp_path):
+    """Makes engines with a tier, which always load: a tiny model would be faster to compute."""
+
+    def make(place, tiers=None, **settings):
+        chosen = {"host_tokens": 4096} if place == "host" else {"disk": tmp_path / "kv", "private_on_disk": True}
+        engine = new_engine(kv_tokens=POOL, tiers=Tiers(**chosen | (tiers or {})), **settings)
+        engine._shop.tiers.loader.costs.favour_loading = lambda *_: True
+        return engine
+
+    return make
 
 
 @pytest.fixture

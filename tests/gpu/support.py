@@ -43,6 +43,8 @@ def poison_free_slots(engine):
 
 
 def check_idle(engine):
+    if engine._foresight and not engine._driver._closed:
+        engine._driver.wait_until_idle()
     engine._shop.store.validate()
     stats = engine.stats()
     assert stats.in_use_tokens == 0
