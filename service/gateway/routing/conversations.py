@@ -7,10 +7,8 @@ from typing import NamedTuple
 from dedup.corpus.hashing import BLOCK, prefix_keys
 from dedup.tokens import MIN_RUN, Tokens
 
-# A prefix from which this many prompts have gone separate ways is a tenant's own opening, and no conversation.
-MAX_BRANCHES = 8
-# Blocks back from a prompt's end. The next turn may lack its last tokens, if the template rewrites the reply's start.
-_END_MARKS = (1, 2, 5)
+# Blocks back from a prompt's end, which its next turn may lack: templates and agents rewrite the last message.
+_END_MARKS = (1, 3, 9, 33)
 
 
 class Visit(NamedTuple):
@@ -24,7 +22,8 @@ class Trail(NamedTuple):
 
     marks: tuple[int, ...]
     branch: int | None = None
-    earlier: Visit | None = None  # None if the prompt starts a conversation.
+    earlier: Visit | None = None
+    siblings: int = 0  # Other prompts that went their own way from `branch`.
 
 
 @dataclass(slots=True)
@@ -55,7 +54,7 @@ class Conversations:
         branch = next(filter(state.latest.__contains__, reversed(keys[first:])), None) if state else None
         if state is None or branch is None:
             return Trail(marks)
-        return Trail(marks, branch, state.latest[branch] if state.branches.get(branch, 0) < MAX_BRANCHES else None)
+        return Trail(marks, branch, state.latest[branch], state.branches.get(branch, 0))
 
     def remember(self, tenant: str, trail: Trail, replica: int, life: int) -> None:
         state = self._tenants.get(tenant) or self._tenants.setdefault(tenant, _Tenant())

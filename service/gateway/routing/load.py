@@ -6,11 +6,7 @@ and everybody else's at their nominal replicas.
 """
 
 from collections import Counter, deque
-from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import TypeVar
-
-KeyT = TypeVar("KeyT", bound=Hashable)
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -53,7 +49,7 @@ class Load:
     def __init__(self, replicas: int, window: int) -> None:
         self.running, self.recent = Tally([0] * replicas), Tally([0] * replicas)
         self.by_level: Counter[int] = Counter()
-        self.window = window
+        self._window = window
         self._in_flight: set[Ticket] = set()
         self._latest: deque[Ticket] = deque()
 
@@ -65,7 +61,7 @@ class Load:
         self.running.add(ticket, 1)
         self._latest.append(ticket)
         self._count(ticket, 1)
-        if len(self._latest) > self.window:
+        if len(self._latest) > self._window:
             self._count(self._latest.popleft(), -1)
 
     def end(self, ticket: Ticket) -> None:
@@ -93,7 +89,7 @@ class Load:
             _bump(self.by_level, key, count)
 
 
-def _bump(counts: Counter[KeyT], key: KeyT, change: int) -> None:
+def _bump(counts: Counter[int], key: int, change: int) -> None:
     if total := counts.get(key, 0) + change:
         counts[key] = total
     else:

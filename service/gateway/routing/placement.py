@@ -1,11 +1,9 @@
 """Nested rendezvous hashing: an order of replicas that every sidecar works out alike."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-import numpy as np
-
-from dedup.corpus.hashing import mix
+from xxhash import xxh3_64_intdigest
 
 
 class Placement:
@@ -13,7 +11,7 @@ class Placement:
 
     def __init__(self, replicas: Sequence[str], secret: bytes) -> None:
         self._secret = hashlib.blake2b(secret).digest()
-        self._ids = np.array([self.key("replica", replica.encode()) for replica in replicas], dtype=np.uint64)
+        self._ids = [self.key("replica", replica.encode()).to_bytes(8) for replica in replicas]
 
     def key(self, kind: str, data: bytes, parent: int = 0) -> int:
         state = hashlib.blake2b(
@@ -21,7 +19,7 @@ class Placement:
         )
         return int.from_bytes(state.digest(), "little")
 
-    def narrow(self, usable: list[int], levels: Sequence[tuple[int, int]]) -> tuple[list[int], list[int]]:
+    def narrow(self, usable: list[int], levels: Iterable[tuple[int, int]]) -> tuple[list[int], list[int]]:
         """Each level, a key and a width, keeps that many of the replicas that the last one kept.
 
         Gives those that are left, and the others in the order in which to spill to them.
@@ -35,7 +33,4 @@ class Placement:
 
     def rank(self, pool: list[int], key: int) -> list[int]:
         """A replica that joins or leaves `pool` changes nothing in the order of the others."""
-        if len(pool) == 1:
-            return pool
-        scores = mix(self._ids ^ np.uint64(key)).tolist()
-        return sorted(pool, key=scores.__getitem__)
+        return sorted(pool, key=lambda replica: xxh3_64_intdigest(self._ids[replica], key))

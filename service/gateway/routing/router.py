@@ -15,10 +15,15 @@ from service.gateway.routing.placement import Placement
 
 WINDOW = 128  # Recent requests that are counted, for each replica.
 SPREAD = 2  # An opening or a tenant gets this many times the replicas that its share of the requests would fill.
-NEW_BOUND = 1.25  # Times the mean load: a replica above it takes no new conversation.
-MOVE_BOUND = 2  # Times the mean of the requests in flight: a replica above it loses conversations.
-SLACK = 8  # Requests on top of each bound, below which imbalance is chance and costs nothing.
+HOT_OPENING, HOT_TENANT = 8, 64  # With fewer recent requests, it gets one replica whatever its share.
+MAX_SIBLINGS = 8  # A prefix from which this many prompts branch off is a tenant's own opening, and no conversation.
 ROOT = 256  # Tokens behind the opening that tell conversations apart, if no first message is given.
+
+# Times the mean load, plus SLACK requests, below which imbalance is chance and costs nothing.
+NEW_BOUND = 1.2  # A replica with more requests in flight, or more recent ones, takes no new conversation.
+HOME_BOUND = 1.5  # The same for recent ones, where a spill would put a rare opening on a second replica.
+MOVE_BOUND = 2  # A replica with more requests in flight loses conversations.
+SLACK = 6
 
 Reason = Literal["conversation", "opening", "tenant", "spill", "moved"]
 
@@ -83,20 +88,24 @@ class Router:
         if not opening or opening.length < MIN_RUN or scope_owner(opening.scope):  # A tenant's own chunk is private.
             opening = Opening(0)
         levels = tuple(self._levels(tenant, tokens, opening))
-        pool, rest = self._placement.narrow(candidates, [(key, self._width(key, len(candidates))) for key in levels])
-        nominal = self._within_bound(self._placement.rank(pool, self._started) + rest, None)[0]
+        widths = [*(self._width(key, HOT_OPENING) for key in levels[:-1]), self._width(levels[-1], HOT_TENANT)]
+        pool, rest = self._placement.narrow(candidates, zip(levels, widths, strict=True))
+        bound = HOME_BOUND if opening.length and widths[-2] == 1 else NEW_BOUND
+        # Other tenants see this, so nothing private may enter it. A serial number stands in for the root.
+        nominal = self._within_bound(self._placement.rank(pool, self._started) + rest, None, bound)[0]
 
         root = first_message or tokens[opening.length : opening.length + ROOT].tobytes()
         preferred = self._placement.rank(pool, self._placement.key("root", root, levels[-1])) + rest
-        order = self._within_bound(preferred, tenant)
+        order = self._within_bound(preferred, tenant, bound)
         reason: Reason = "spill" if order[0] != preferred[0] else "opening" if opening.length else "tenant"
+
         seed = self._placement.key("salt", salt.encode(errors="surrogatepass"))
         trail = self._conversations.trail(tenant, seed, tokens, opening.length)
-        if (earlier := trail.earlier) and earlier.life == self._lives[earlier.replica]:
+        if (home := self._home(trail, is_spread=len(pool) > 1)) is not None:
             running = self._load.running.seen_by(tenant)
-            if earlier.replica in order and running[earlier.replica] < _bound(running, order, MOVE_BOUND):
-                order.remove(earlier.replica)
-                order, reason = [earlier.replica, *order], "conversation"
+            if home in order and running[home] < _limit(running, order, MOVE_BOUND):
+                order.remove(home)
+                order, reason = [home, *order], "conversation"
             else:
                 reason = "moved"
         return Route(tuple(self._names[replica] for replica in order), reason, tenant, trail, levels, nominal)
@@ -145,17 +154,24 @@ class Router:
             yield key
         yield self._placement.key("tenant", tenant.encode(), key)
 
-    def _width(self, level: int, replicas: int) -> int:
-        share = self._load.by_level[level] / max(len(self._load), self._load.window / 4)
-        return max(math.ceil(share * replicas * SPREAD), 1)
+    def _width(self, level: int, hot: int) -> int:
+        """From a share of the requests, which is much the same on every sidecar."""
+        count = self._load.by_level[level]
+        return math.ceil(count / len(self._load) * len(self._names) * SPREAD) if count >= hot else 1
 
-    def _within_bound(self, order: list[int], viewer: str | None) -> list[int]:
+    def _home(self, trail: Trail, is_spread: bool) -> int | None:
+        """The replica whose cache holds the conversation so far."""
+        if trail.earlier is None or (is_spread and trail.siblings >= MAX_SIBLINGS):
+            return None
+        return trail.earlier.replica if trail.earlier.life == self._lives[trail.earlier.replica] else None
+
+    def _within_bound(self, order: list[int], viewer: str | None, bound: float) -> list[int]:
         """Those that may take a new conversation first, in the order given, then the others by requests in flight."""
         running, recent = self._load.running.seen_by(viewer), self._load.recent.seen_by(viewer)
-        most_running, most_recent = _bound(running, order, NEW_BOUND), _bound(recent, order, NEW_BOUND)
-        free = [replica for replica in order if running[replica] < most_running and recent[replica] < most_recent]
-        return free + sorted(set(order).difference(free), key=running.__getitem__)
+        most_running, most_recent = _limit(running, order, NEW_BOUND), _limit(recent, order, bound)
+        full = {n: running[n] for n in order if running[n] >= most_running or recent[n] >= most_recent}
+        return [n for n in order if n not in full] + sorted(full, key=full.__getitem__)
 
 
-def _bound(counts: list[int], replicas: list[int], factor: float) -> float:
-    return factor * sum(map(counts.__getitem__, replicas)) / len(replicas) + SLACK
+def _limit(counts: list[int], replicas: list[int], bound: float) -> float:
+    return bound * sum(map(counts.__getitem__, replicas)) / len(replicas) + SLACK
