@@ -29,10 +29,10 @@ def enforce_erasure(run: Run, tenant: str) -> None:
     """The rows' versions go too, since a chunk's ID would confirm a guess at its text. The erasure stands for them."""
     query = f"SELECT name FROM shared_rows WHERE {_OWNED} AND rank <= ?"
     for (name,) in run(query, *_range(tenant), erased_up_to(run, tenant)):
-        _, table, key = parse(name)
-        run(f"DELETE FROM {table.name} WHERE {table.where}", *key)
+        _, _, [chunk_id] = parse(name)  # Only chunks have owners.
+        run("DELETE FROM chunks WHERE id = ?", chunk_id)
         run("DELETE FROM shared_rows WHERE name = ?", name)
-        run("UPDATE undo SET chunk = 'erased', before = NULL WHERE chunk = ?", key[0])
+        run("UPDATE undo SET chunk = 'erased', before = NULL WHERE chunk = ?", chunk_id)
 
 
 def record_revocation(run: Run, account: str, ends_at: float) -> None:

@@ -46,6 +46,7 @@ class SharedRateLimits(RateLimits):
         self._sender: asyncio.Task[None] | None = None
         self._counted_alone: set[str] = set()
         self._paused_until = 0.0
+        self.unshared_charges = 0
 
     async def admit(self, caller: Caller) -> None:
         limit = caller.policy.requests_per_minute
@@ -54,6 +55,7 @@ class SharedRateLimits(RateLimits):
         left = await self._ask(caller.tenant, limit) if self._may_ask() else None
         if left is None:
             self._counted_alone.add(caller.tenant)
+            self.unshared_charges += 1
             self.charge(caller)
         elif left < 1:
             raise past_limit(limit, left)

@@ -10,6 +10,7 @@ from typing import Any
 
 from dedup import VocabularyError, database
 from dedup.identity import chunk_id, tenant_scope
+from dedup.prediction_rows import UNDO_PREFIX
 from service import audit_log
 from service.accounts import ADMIN
 from service.sharing import cutoffs, tables
@@ -107,7 +108,8 @@ class Replica:
         if entry.row is None:
             self._run(f"DELETE FROM {table.name} WHERE {table.where}", *key)
             if table is CHUNKS:
-                self._run("UPDATE undo SET before = NULL WHERE chunk = ?", *key)  # No copy of its text stays.
+                copies = key[0], UNDO_PREFIX + key[0]
+                self._run("UPDATE undo SET before = NULL WHERE chunk IN (?, ?)", *copies)  # No copy of its text stays.
         else:
             self._write(table, key, entry.row)
         # The triggers took that for a change of this file's own.

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterator
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from dedup import DedupError
@@ -35,7 +35,6 @@ class Sidecar(Collector):
 
     def attach(self) -> None:
         """Blocks until the file is current, so that the first request already meets the fleet's keys and salts."""
-        self._state.authenticator.keyless = False  # An empty file says nothing of the fleet's tenants.
         try:
             self._mirror.catch_up()
             if self._mirror.failure is None:
@@ -57,6 +56,8 @@ class Sidecar(Collector):
             ("unsent_rows", "Changes that wait in this sidecar's file.", mirror.unsent),
         ):
             yield GaugeMetricFamily(f"dedup_shared_state_{name}", meaning, value)
+        meaning = "Requests whose rate limit this sidecar had to count alone."
+        yield CounterMetricFamily("dedup_shared_state_unshared_charges", meaning, self._rates.unshared_charges)
 
     @web.middleware
     async def _hold_back_while_blank(self, request: web.Request, handler: Handler) -> web.StreamResponse:

@@ -48,10 +48,6 @@ class Table:
         return " || char(10) || ".join(parts)
 
 
-def _tenant_in(column: str) -> str:
-    return f"CASE WHEN {{row}}.{column} GLOB 'tenant:*' THEN substr({{row}}.{column}, 8) ELSE '' END"
-
-
 ERASURES = Table("shared_erasures", ("tenant",), ("last_rank",), rank="{row}.last_rank")
 REVOCATIONS = Table("shared_revocations", ("id",), ("account", "at", "ends_at"))
 KEYS = Table(
@@ -67,7 +63,7 @@ CHUNKS = Table(
     "chunks",
     ("id",),
     ("scope", "name", "opening", "template", "published_at", "text"),
-    owner=_tenant_in("scope"),
+    owner="CASE WHEN {row}.scope GLOB 'tenant:*' THEN substr({row}.scope, 8) ELSE '' END",
     made_at="CAST({row}.published_at * 1000 AS INTEGER)",
 )
 _GATEWAY = Table(
@@ -78,7 +74,7 @@ _GATEWAY = Table(
     rank=f"CASE {{row}}.name WHEN 'salt-secret' THEN {TOP_RANK} - {NOW} ELSE {{time}} END",
 )
 _TENANTS = Table("tenants", ("name",), ("created_at",))
-PREDICTIONS = Table("predictions", ("subject",), ("data",), owner=_tenant_in("subject"))
+PREDICTIONS = Table("predictions", ("subject",), ("data",))
 # Most urgent first, which is the order in which rows travel.
 TABLES = {
     table.name: table for table in (ERASURES, REVOCATIONS, KEYS, _GATEWAY, _TENANTS, MEMBERS, CHUNKS, PREDICTIONS)

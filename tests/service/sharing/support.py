@@ -24,13 +24,17 @@ from tests.service.http.support import PATIENCE
 PASSWORD = "open-sesame"
 
 
+def server_program():
+    give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+    found = shutil.which("valkey-server") or shutil.which("redis-server")
+    return found or give_up("needs valkey-server or redis-server on the PATH")
+
+
 class Server:
     """It saves only when told to, so it comes back empty, or as it was at `client.save()`."""
 
     def __init__(self, folder):
-        self._program = shutil.which("valkey-server") or shutil.which("redis-server")
-        if self._program is None:
-            (pytest.fail if os.environ.get("CI") else pytest.skip)("needs valkey-server or redis-server on the PATH")
+        self._program = server_program()
         self.folder = folder
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]

@@ -251,7 +251,6 @@ def test_an_erasure_reaches_what_a_cut_off_sidecar_published_and_leaves_no_id(se
     b.vocabulary.publish("a neighbour's", scope="tenant:acme 2")
     sync(a, b)
     unheard = b.vocabulary.publish(SECRET + " too", scope="tenant:acme")
-    b.vocabulary._run("INSERT INTO predictions VALUES ('tenant:acme', ?)", known)
     time.sleep(0.005)
     a.erase("acme")
     sync(a)
