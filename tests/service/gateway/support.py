@@ -1,12 +1,17 @@
 """Asks any route for a reply, and reads it as a client would."""
 
+import asyncio
 import json
+import socket
+import subprocess
+from contextlib import asynccontextmanager, suppress
 
+import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 from service.http.state import STATE
 from tests.service.gateway.mock import COMPLETIONS, MESSAGES, RESPONSES
-from tests.service.http.support import User
+from tests.service.http.support import PATIENCE, User
 
 
 def body_for(path, prompt, **fields):
@@ -24,6 +29,33 @@ def body_for(path, prompt, **fields):
 def events_in(raw):
     lines = [line.removeprefix("data: ") for line in raw.decode().splitlines() if line.startswith("data: ")]
     return [line if line == "[DONE]" else json.loads(line) for line in lines]
+
+
+@asynccontextmanager
+async def real_server(command, folder, health="/health", environment=None):
+    """Another project's server on loopback. Yields its URL."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    url, log = f"http://127.0.0.1:{port}", folder / "server.log"
+
+    async def is_up():
+        with suppress(aiohttp.ClientConnectionError):
+            async with aiohttp.request("GET", url + health) as response:
+                return response.ok
+
+    arguments = [*command, "--host", "127.0.0.1", "--port", str(port)]
+    with (
+        log.open("w") as output,
+        subprocess.Popen(arguments, stdout=output, stderr=output, env=environment, cwd=folder) as process,
+    ):
+        try:
+            async with asyncio.timeout(5 * PATIENCE):
+                while not await is_up():
+                    assert process.poll() is None, log.read_text()
+                    await asyncio.sleep(0.2)
+            yield url
+        finally:
+            process.kill()
 
 
 class Tenant(User):
