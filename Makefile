@@ -15,7 +15,7 @@ demo: install
 	$(BIN)/dedup demo
 
 test: install
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 faults: install
 	$(BIN)/python -m tests.faults

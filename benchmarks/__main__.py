@@ -16,6 +16,7 @@ SELF_CONTAINED = (
     "matching",
     "plan_route",
     "token_gap",
+    "tiers",
 )
 ON_DATA = ("traffic", "blend_quality")
 EVERYTHING = (*SELF_CONTAINED, *ON_DATA)

@@ -244,8 +244,8 @@ class Engine:
             shop, pool = self._shop, self._shop.store.pool
             built, size = shop.builder.built_tokens, shop.runner.bytes_per_token
             slots = pool.capacity, pool.free, pool.cached, pool.in_use, pool.peak
-            lower = shop.tiers.figures() if shop.tiers else (0, 0, 0)
-            return Stats(*slots, built, size, pool.merged, *lower, pool.useful, pool.wasted)
+            prefetched = {"useful_prefetched_tokens": pool.useful, "wasted_prefetched_tokens": pool.wasted}
+            return Stats(*slots, built, size, pool.merged, **prefetched, **shop.tiers.figures() if shop.tiers else {})
 
     def tenant_tokens(self) -> dict[str, int]:
         """For the operator only: the logical size of each tenant's cache."""

@@ -66,8 +66,8 @@ FAULTS = [
     Fault(
         "usage that shows whether a chunk was resident",
         "gpu/jobs.py",
-        "len(positions) + probed)",
-        "len(positions) + probed + sum(build.computed for build in builds.values()))",
+        "len(positions) + probed + rebuilt)",
+        "len(positions) + probed + rebuilt + sum(build.computed for build in builds.values()))",
         "tests/gpu/test_blend.py",
     ),
     Fault(

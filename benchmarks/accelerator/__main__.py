@@ -7,11 +7,12 @@ from collections.abc import Iterator
 import torch
 
 from benchmarks.accelerator.latency import first_tokens, host_alone
-from benchmarks.accelerator.scene import LLAMA_8B, NEW_TOKENS, SPECK, Scene, random_llama
+from benchmarks.accelerator.scene import LLAMA_8B, NEW_TOKENS, SPECK, Scene, as_text, random_llama
 from benchmarks.accelerator.spans import attention_over_spans
 from benchmarks.accelerator.tenants import many_tenants
 from benchmarks.common import hardware
 from benchmarks.reproducibility import costs
+from benchmarks.tiers import by_tier
 
 
 def on_device(scene: Scene) -> Iterator[str]:
@@ -21,6 +22,8 @@ def on_device(scene: Scene) -> Iterator[str]:
     for new in (NEW_TOKENS, scene.contexts[-1] // 16):
         yield from attention_over_spans(scene, scene.contexts[-1], new)
     yield from many_tenants(scene, scene.contexts[0], is_timed=True)
+    yield f"{scene.contexts[0]:,} evicted tokens:"
+    yield from by_tier(scene.model, as_text(scene.tokens(scene.contexts[0])), scene.contexts[0], 3)
 
 
 def main() -> None:

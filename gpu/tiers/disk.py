@@ -25,7 +25,7 @@ class Disk:
     def __init__(
         self, folder: Folder, fingerprint: str, budget: int | None, copier: Copier, chunk_ids: Collection[str]
     ) -> None:
-        self.unwritten = 0  # Pages whose writing failed.
+        self.dropped_tokens = 0  # Pushed out by the budget, or not written.
         self._folder, self._fingerprint, self._copier = folder, fingerprint, copier
         self._writer = ThreadPoolExecutor(1, "dedup-disk-writer")  # One, so that a deletion follows its write.
         self._readers = ThreadPoolExecutor(READERS, "dedup-disk-reader")
@@ -78,7 +78,7 @@ class Disk:
             del self._writes[page]
             if not written.result() and page in self.shelf:
                 self.shelf.remove(page)
-                self.unwritten += 1
+                self.dropped_tokens += len(page.tokens)
 
     def wait(self) -> None:
         """Until the files are in line. Needs no lock."""
@@ -107,6 +107,7 @@ class Disk:
     def _shelve(self, page: Page) -> bool:
         for displaced in self.shelf.add(page, self._size(page)):
             self._delete(displaced)
+            self.dropped_tokens += len(displaced.tokens)
         return page in self.shelf
 
     def _delete(self, page: Page) -> None:

@@ -26,11 +26,13 @@ class OpenTiers(NamedTuple):
     storage: Storage
     loader: Loader
 
-    def figures(self) -> tuple[int, int, int]:
-        """Tokens in host memory, bytes on disk, and tokens loaded."""
+    def figures(self) -> dict[str, int]:
+        """Fields of `Stats`."""
+        figures = {"host_tokens": self.storage.host_tokens, "loaded_tokens": self.loader.loaded_tokens}
         if disk := self.storage.disk:
             disk.settle()
-        return self.storage.host_tokens, disk.shelf.size if disk else 0, self.loader.loaded_tokens
+            figures |= {"disk_bytes": disk.shelf.size, "disk_dropped_tokens": disk.dropped_tokens}
+        return figures
 
 
 def open_tiers(

@@ -55,6 +55,11 @@ def open_vocabulary(options: argparse.Namespace, create: bool = False) -> Vocabu
     return Vocabulary()
 
 
+def blocks_beside(db: str | Path) -> Path:
+    """Where `dedup vocab build` writes by default, and where a server then looks."""
+    return Path(f"{db}.blocks")
+
+
 def add_reading(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("reading logs")
     for what in ("tenant", "time", "prompt", "model"):

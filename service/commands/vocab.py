@@ -19,6 +19,7 @@ from dedup.undo import undo_import
 from dedup.vocabulary import MAX_CHUNK_CHARACTERS
 from service import terminal
 from service.audit_log import audited, command_line_actor
+from service.commands import build
 from service.commands.options import DEFAULT_DB, Subcommands, add_action, add_command, add_db, open_vocabulary
 from service.prompt_file import read_prompt
 
@@ -62,6 +63,7 @@ def register(commands: Subcommands) -> None:
         parser.add_argument(f"--remove-{kind}", dest="remove", action="append_const", const=kind, help=summary)
     parser.add_argument("--dry-run", action="store_true", help="show what would change, and change nothing")
     action("undo", "take the last import back", undo)
+    build.register(actions)
 
     parser = action("group", "list the groups, or change one's members", group)
     parser.add_argument("change", nargs="?", default="list", choices=("list", "add", "remove"))

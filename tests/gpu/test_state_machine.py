@@ -5,14 +5,16 @@ It is a seeded walk with fixed odds, and counts what it reached. Hypothesis's ma
 
 import random
 from collections import Counter
+from concurrent.futures import wait
 from functools import cache
 
 import pytest
 import torch
 
 from dedup import DedupError, PromptError
-from gpu import EngineError, merging
+from gpu import EngineError, Tiers, merging
 from tests.gpu.support import check_reply, engine_of, poison_free_slots, tiny_model
+from tests.gpu.tiers import files
 from tests.support import HEADER, ids, text
 
 POOL, TENANTS = 400, "abc"
@@ -176,12 +178,17 @@ class Machine:
         self.reached["evicted"] += reply.miss_reason == "evicted"
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("seed", "has_tiers"), [(0, False), (1, False), (2, True), (3, True)])
 def test_after_every_step_the_accounts_balance_and_exact_replies_equal_their_reference(
-    vocabulary, new_engine, monkeypatch, seed
+    vocabulary, new_engine, monkeypatch, tmp_path, seed, has_tiers
 ):
     monkeypatch.setattr(merging, "PAGE", 16)
-    machine = Machine(engine := new_engine(kv_tokens=POOL, step_tokens=64), vocabulary, seed)
+    tiers = Tiers(host_tokens=256, disk=tmp_path, disk_bytes=200_000, private_on_disk=True) if has_tiers else None
+    machine = Machine(engine := new_engine(kv_tokens=POOL, step_tokens=64, tiers=tiers), vocabulary, seed)
+    if has_tiers:  # The walk must not follow the clock.
+        engine._shop.tiers.loader.costs.favour_loading = lambda *_: True
+        read = engine._storage.disk.read
+        engine._storage.disk.read = lambda page: wait([read(page)]).done.pop()
     for action in machine.random.choices(list(ODDS), list(ODDS.values()), k=450):
         getattr(machine, action)()
         machine.check()
@@ -195,4 +202,6 @@ def test_after_every_step_the_accounts_balance_and_exact_replies_equal_their_ref
         engine.forget(tenant)
     for chunk in vocabulary.chunks():
         vocabulary.remove(chunk.id)
-    assert engine.stats().free_tokens == POOL
+    stats = engine.stats()
+    assert (stats.free_tokens, stats.host_tokens, stats.disk_bytes) == (POOL, 0, 0)
+    assert not has_tiers or (stats.loaded_tokens and not files(engine))

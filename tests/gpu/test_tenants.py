@@ -1,5 +1,7 @@
 """Quotas, reserved shares, pins, salts and fairness."""
 
+import random
+
 import numpy as np
 import pytest
 
@@ -182,3 +184,18 @@ def test_the_pacer_settles_at_the_stall_that_it_may_cause(token_cost):
         pacer.observe(tokens, seconds[-1])
     assert max(seconds) <= 0.2501
     assert seconds[-1] >= 0.24
+
+
+def test_a_flood_of_unique_text_does_not_flush_the_documents_that_another_tenant_uses(vocabulary, new_engine):
+    documents, chance = [ids(seed, 64) for seed in range(1, 11)], random.Random(0)
+    engine, built, reused = new_engine(kv_tokens=2048, repair=0), [], []
+    engine.warm(vocabulary.publish_many(map(text, documents)))
+    for number in range(300):
+        prompt = [7, *(token for document in chance.sample(documents, 2) for token in document), *ids(11, 32)]
+        reply = engine.generate(prompt, tenant="reader", reuse="blend", max_tokens=1)
+        engine.generate(ids(100 + number, 200), tenant="flooder", max_tokens=1)
+        built.append(engine.stats().built_tokens)
+        reused.append(reply.usage.cached_tokens)
+    assert built[0] == built[-1]
+    assert min(reused) >= 128
+    assert sum(reused[-50:]) >= 0.95 * sum(reused[:50])
