@@ -45,7 +45,7 @@ class WarmUpClient:
         receipt = Receipt.from_params(reply.get("kv_transfer_params"))
         if receipt is None:
             raise WarmUpError(
-                f"it gave no receipt of version {VERSION}: it has no connector, or one that follows another vocabulary"
+                f"it gave no receipt of version {VERSION}: its connector is absent, bypassed or has another vocabulary"
             )
         return receipt
 

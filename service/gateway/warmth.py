@@ -19,7 +19,7 @@ _EPOCHS = 64  # Several engines may answer at one address, each with its own.
 _CHAT: list[Message] = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Is 12 × 3 even?"}]
 _FAULTS = {
     "unpublished": "its connector doesn't know a published text: it has another vocabulary, tokenizer or template",
-    "bypassed": "its connector doesn't support this model or adapter, and vLLM's log says why",
+    "bypassed": "its connector bypasses this adapter: its files can't be read, or changed while it was loaded",
 }
 
 

@@ -1,0 +1,30 @@
+"""The connector's settings, which vLLM passes on from `kv_connector_extra_config`."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from dedup import DedupError
+
+SHARED_STATE_VARIABLE = "DEDUP_SHARED_STATE"  # vLLM logs its arguments, so an address with a password goes here.
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    db: Path
+    memory_bytes: int = Field(default=4 * 2**30, ge=1, strict=True)  # For each worker.
+    tokenizer: str | None = None
+    shared_state: str | None = Field(default=None, repr=False)
+    mirror: bool = True
+
+
+def read_options(given: Mapping[str, Any]) -> Options:
+    try:
+        return Options.model_validate({"shared_state": os.environ.get(SHARED_STATE_VARIABLE) or None, **given})
+    except ValidationError as error:
+        causes = "; ".join(f"{problem['loc'][0]}: {problem['msg'].lower()}" for problem in error.errors())
+        raise DedupError(f"bad kv_connector_extra_config: {causes}") from None

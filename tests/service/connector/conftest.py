@@ -1,0 +1,73 @@
+import os
+from contextlib import ExitStack
+from importlib.util import find_spec
+
+import pytest
+from transformers import LlamaConfig
+
+from dedup import Vocabulary
+from service.gateway.salts import Salts
+from tests.support import ID_COUNT, numerals
+
+VLLM_ENVIRONMENT = {
+    "DO_NOT_TRACK": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_TARGET_DEVICE": "cpu",
+    "CUDA_VISIBLE_DEVICES": "",
+}
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """All that vLLM's scheduler reads of a model. Nothing ever loads its weights."""
+    folder = tmp_path_factory.mktemp("model")
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 2, "vocab_size": ID_COUNT}
+    LlamaConfig(architectures=["StandIn"], dtype="float32", **sizes).save_pretrained(folder)
+    numerals().save_pretrained(folder)
+    (folder / "model.safetensors").write_bytes(b"weights")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def vllm_config(model_folder):
+    if find_spec("vllm") is None:
+        pytest.skip("needs vLLM, which .ci/vllm installs")
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in VLLM_ENVIRONMENT.items():
+            patch.setenv(name, value)
+        from tests.service.connector.engine import base_config
+
+        yield base_config(model_folder)
+
+
+@pytest.fixture
+def vocabulary(tmp_path):
+    with Vocabulary(tmp_path / "dedup.db") as opened:
+        opened._run("PRAGMA synchronous = OFF")
+        yield opened
+
+
+@pytest.fixture
+def salts(vocabulary):
+    return Salts(vocabulary)
+
+
+@pytest.fixture
+def start(vllm_config, vocabulary, salts, monkeypatch):
+    """Starts an engine. At the end each must be idle, with every block free and its accounts in balance."""
+    from tests.service.connector.engine import Engine
+
+    monkeypatch.setattr("service.connector.builder.PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("service.connector.startup.started_at", lambda: float("inf"))
+    monkeypatch.delenv("DEDUP_SHARED_STATE", raising=False)
+    with ExitStack() as engines:
+
+        def start(**settings):
+            settings.setdefault("db", os.fspath(vocabulary._path))
+            engine = Engine(vllm_config, salts, **settings)
+            engines.callback(engine.close)
+            engines.callback(engine.check_balance)
+            return engine
+
+        yield start

@@ -1,0 +1,10 @@
+from tests.support import ids, text
+
+OPENING = ids(1, 150)  # Nine whole blocks of 16, and six tokens.
+WHOLE = 144
+PRIVATE = ids(2, 90)
+BLOCK_BYTES = 2048  # Of the stand-in model.
+
+
+def publish(vocabulary, tokens=OPENING, **details):
+    return vocabulary.publish(text(tokens), opening=True, **details)

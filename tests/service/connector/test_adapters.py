@@ -1,0 +1,51 @@
+import pytest
+
+from tests.service.connector.support import OPENING, WHOLE, publish
+
+
+@pytest.fixture
+def adapter(vllm_config, tmp_path):
+    from vllm.lora.request import LoRARequest
+
+    def adapter(name, number, weights):
+        (tmp_path / name).mkdir(exist_ok=True)
+        (tmp_path / name / "adapter_model.safetensors").write_bytes(weights)
+        return {"lora_request": LoRARequest(name, number, str(tmp_path / name))}
+
+    return adapter
+
+
+def test_each_adapter_has_blocks_of_its_own(start, vocabulary, adapter):
+    engine = start()
+    publish(vocabulary)
+    legal, sales = adapter("legal", 1, b"a"), adapter("sales", 2, b"b")
+    engine.warm(OPENING)
+    assert engine.ask("acme", OPENING, **legal).cached == 0
+    assert engine.warm(OPENING, **legal).receipt.built_tokens == WHOLE
+    engine.probe(**sales)
+    assert [engine.ask("bolt", OPENING, **chosen).cached for chosen in (legal, sales, {})] == [WHOLE, 0, WHOLE]
+
+
+def test_other_contents_under_the_same_name_and_path_miss(start, vocabulary, adapter):
+    engine = start()
+    publish(vocabulary)
+    old = adapter("legal", 1, b"a")
+    before = engine.warm(OPENING, **old).receipt
+
+    new = adapter("legal", 2, b"other")
+
+    assert engine.ask("acme", OPENING, **old).cached == 0
+    assert engine.probe(**old).outcome == "bypassed"
+    assert engine.ask("bolt", OPENING, **new).cached == 0
+    assert engine.probe(**new).epoch != before.epoch
+    assert engine.warm(OPENING, **new).receipt.built_tokens == WHOLE
+    assert len(engine.stores()[0]) == 9
+
+
+def test_an_adapter_that_cant_be_read_is_bypassed(start, vocabulary, adapter, tmp_path):
+    engine = start()
+    publish(vocabulary)
+    legal = adapter("legal", 1, b"a")
+    (tmp_path / "legal" / "adapter_model.safetensors").unlink()
+    assert engine.warm(OPENING, **legal).receipt.outcome == "bypassed"
+    assert engine.stores() == [{}]
