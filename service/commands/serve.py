@@ -19,6 +19,7 @@ from service.commands.options import (
     add_db,
     add_reproducible,
     add_tolerance,
+    blocks_beside,
     open_engine,
     open_model,
     positive,
@@ -58,7 +59,7 @@ def register(commands: Subcommands) -> None:
         "--kv-tokens", type=positive, metavar="N", help="the pool's size (default: 32768), or each backend's"
     )
     parser.add_argument("--host-tokens", type=int, metavar="N", help="KV in host memory, behind the pool (default: 0)")
-    parser.add_argument("--disk", metavar="DIR", help="a folder for blocks on disk (default: none)")
+    parser.add_argument("--disk", metavar="DIR", help="a folder for blocks (default: `vocab build`'s, if it exists)")
     parser.add_argument(
         "--speculation", type=float, metavar="SHARE", help="of the pool, for predicted chunks (default: 0)"
     )
@@ -108,7 +109,11 @@ def _engine(settings: "Settings", vocabulary: Vocabulary) -> "Engine":
     model = open_model(chosen)  # First, since it sets the environment that torch reads as it loads.
     from gpu import Tiers
 
-    tiers = Tiers(**settings.model_dump(include={"host_tokens", "disk", "disk_bytes", "private_on_disk"}))
+    disk = settings.disk
+    if disk is None and (built := blocks_beside(settings.db)).is_dir():
+        disk = built
+        print(visible(f"Keeping blocks in {built}"), file=sys.stderr)
+    tiers = Tiers(disk=disk, **settings.model_dump(include={"host_tokens", "disk_bytes", "private_on_disk"}))
     passed_on = settings.model_dump(include={"tolerance", "cuda_graphs", "speculation"})
     return open_engine(chosen, vocabulary, model, max_stall=MAX_STALL, tiers=tiers, **passed_on)
 

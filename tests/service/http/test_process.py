@@ -59,9 +59,11 @@ async def test_with_a_tokenizer_it_plans_without_torch_logs_no_secret_and_stops_
     assert (process.returncode, out.strip(), errors) == (0, "torch: False", f"Loading {smol}\n")
 
 
-async def test_it_follows_its_tolerance_and_on_sigterm_finishes_a_stream_and_refuses_new_work(tiny_folder, db):
+async def test_it_follows_its_tolerance_and_built_blocks_and_on_sigterm_finishes_a_stream(tiny_folder, db, dedup):
     Vocabulary(db).publish(text(ids(2, 200)))
-    with running("--model", tiny_folder, "--db", db, "--kv-tokens", 2048, "--tolerance", 1) as process:
+    flags = ("--model", tiny_folder, "--db", db, "--kv-tokens", 2048)
+    dedup("vocab", "build", *flags)
+    with running(*flags, "--tolerance", 1) as process:
         async with aiohttp.ClientSession(process.url) as session:
             user = User(session)
             body = {
@@ -72,6 +74,8 @@ async def test_it_follows_its_tolerance_and_on_sigterm_finishes_a_stream_and_ref
             }
             blended = await (await session.post("/v1/completions", json=body)).json()
             assert blended["usage"]["prompt_tokens_details"]["cached_tokens"] == 200  # By default, most are repaired.
+            memory = (await user.call("GET", "/admin/stats"))["memory"]
+            assert (memory["built_tokens"], memory["loaded_tokens"] >= 200) == (0, True)
             body = {"model": tiny_folder, "prompt": ids(1, 20), "max_tokens": 300, "stream": True}
             head = b'POST /v1/plan HTTP/1.1\r\nHost: localhost\r\nContent-Length: 15\r\n\r\n{"prompt"'
             reader, writer = await send(process, head)  # Holds the drain open, however fast the stream ends.
