@@ -7,7 +7,7 @@ from service.apis.anthropic.requests import messages_order
 from service.apis.order import Json
 from service.apis.validation import refusal
 from service.gateway import outbound
-from service.gateway.dialects import RESPONSES, Dialect
+from service.gateway.dialects import COMPLETIONS, RESPONSES, Dialect
 from service.gateway.planning import Plan
 from service.gateway.probe import CACHE_OFF
 from service.gateway.prompts import reply_count
@@ -81,7 +81,8 @@ class Call:
             reader = Translating(order, self.model, self.reuse, self.prompt_tokens)
         # A backend enforces its own context, with its own count and by its own rule.
         if self.plan and (limit := self._limit(replica)) and limit != replica.context(self.model):
-            body = outbound.within(way, body, limit - self.prompt_tokens)
+            default = replica.found.completion_tokens if way is COMPLETIONS else None
+            body = outbound.within(way, body, limit - self.prompt_tokens, default)
         if hide_usage := outbound.hides_usage(way, body):
             body = outbound.asking_for_usage(body)
         if replica.needs_cache_off(way, self.trust):

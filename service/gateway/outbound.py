@@ -1,6 +1,7 @@
 """What a backend gets of a client's request. Unknown fields pass; unknown headers don't."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from dedup.identity import digest
 from service.apis.order import Json
@@ -15,6 +16,7 @@ WITHHELD = frozenset(
     | {"priority", "data_parallel_rank", "routed_dp_rank"}  # Its queues.
     | {"reuse"}  # Ours.
 )
+_LLAMA_CPP_BOUNDS = ("n_predict", "max_completion_tokens")  # It prefers them on any route.
 _PASSED_HEADERS = ("Anthropic-Version", "Anthropic-Beta", "OpenAI-Beta")
 
 
@@ -44,10 +46,20 @@ def asking_for_usage(body: Json) -> Json:
     return body | {"stream_options": as_object(body.get("stream_options")) | {"include_usage": True}}
 
 
-def within(dialect: Dialect, body: Json, room: int) -> Json:
-    """With the reply bounded by `room` tokens. A bound that is no number is left for the backend to refuse."""
-    given = {name: body[name] for name in dialect.bounds if body.get(name) is not None} or {dialect.bounds[0]: room}
-    return body | {name: room for name, bound in given.items() if type(bound) in (int, float) and not 0 <= bound < room}
+def within(dialect: Dialect, body: Json, room: int, default: int | None) -> Json:
+    """With the reply bounded by `room` tokens. `default` is the backend's bound for a request that gives none."""
+    lowered = {name: room for name in (*dialect.bounds, *_LLAMA_CPP_BOUNDS) if _exceeds(body.get(name), room)}
+    if all(body.get(name) is None for name in dialect.bounds):
+        lowered[dialect.bounds[0]] = min(room, default or room)
+    return body | lowered
+
+
+def _exceeds(bound: Any, room: int) -> bool:
+    """Engines read "999" as 999 and -1 as no bound. What is no number is left for them to refuse."""
+    try:
+        return not 0 <= float(bound) < room
+    except (TypeError, ValueError):
+        return False
 
 
 def _without_withheld(fields: Json) -> Json:

@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 
 from dedup import Cord, DedupError, Planner, PromptError
 from dedup.text.loading import TokenizerSource
@@ -56,7 +58,8 @@ class Planners:
 
     async def _load_for(self, replica: Replica, source: str) -> Planner | None:
         """A bare alias might be the name of some other model on the hub."""
-        if not (replica.backend.tokenizer or self._stand_in or _HUB_NAME.fullmatch(source) or Path(source).is_dir()):
+        is_here = os.path.isdir(source)  # noqa: PTH112 (`Path.is_dir` raises for a folder that only the engine may enter)
+        if not (replica.backend.tokenizer or self._stand_in or _HUB_NAME.fullmatch(source) or is_here):
             raise DedupError(f"{replica.url} names no tokenizer that can be loaded here")
         return await self.load(source)
 
@@ -66,12 +69,12 @@ class Planning:
         self._state, self._metrics = state, metrics
         self._tasks: set[asyncio.Task[Plan]] = set()
 
-    def start(self, caller: Caller, model: str, dialect: Dialect, body: Json) -> asyncio.Task[Plan] | None:
+    def start(self, caller: Caller, model: str, dialect: Dialect, body: Json, keep: bool) -> asyncio.Task[Plan] | None:
         """Plans while the caller goes on. The task ends within `plan_seconds`, unless its thread is stuck."""
         if (planner := self._state.planners.get(model)) is None:
             self._metrics.unplanned.labels("no_tokenizer").inc()
             return None
-        task = asyncio.create_task(self._run(planner, caller, dialect, body))
+        task = asyncio.create_task(self._run(caller, partial(_plan, planner, caller, dialect, body, keep)))
         self._tasks.add(task)
         task.add_done_callback(self._account)
         return task
@@ -87,11 +90,11 @@ class Planning:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def _run(self, planner: Planner, caller: Caller, dialect: Dialect, body: Json) -> Plan:
+    async def _run(self, caller: Caller, work: Callable[[], Plan]) -> Plan:
         state = self._state
         with state.retention.keeping(caller.tenant, caller.policy.retention_seconds):  # It may outlast its request.
             async with asyncio.timeout(state.settings.plan_seconds):
-                plan = await state.workers.run(caller.tenant, lambda: _plan(planner, caller, dialect, body))
+                plan = await state.workers.run(caller.tenant, work)
         state.metrics.record_plan(caller.tenant, plan.cord)
         return plan
 
@@ -109,10 +112,9 @@ def finished(task: asyncio.Task[Plan]) -> Plan | None:
     return task.result() if task.done() and not task.cancelled() and task.exception() is None else None
 
 
-def _plan(planner: Planner, caller: Caller, dialect: Dialect, body: Json) -> Plan:
+def _plan(planner: Planner, caller: Caller, dialect: Dialect, body: Json, keep: bool) -> Plan:
     tenant, tools, salt = caller.tenant, tools_of(dialect, body), caller.salt(body)
-    keep = caller.policy.retention_seconds != 0
-    cords = [planner.plan(one, tenant=tenant, tools=tools, salt=salt, keep=keep) for one in prompts_of(dialect, body)]
-    cord = max(cords, key=lambda cord: len(cord.tokens))
+    plan = partial(planner.plan, tenant=tenant, tools=tools, salt=salt, keep=keep, profile=caller.policy.profile)
+    cord = max(map(plan, prompts_of(dialect, body)), key=lambda cord: len(cord.tokens))
     chunk, length = planner._catalog.for_tenant(tenant).longest_prefix(cord.tokens)
     return Plan(cord, Opening(length, chunk.scope) if chunk and chunk.key[1] else None)

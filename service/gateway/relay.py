@@ -36,10 +36,12 @@ class Relay:
     async def run(self) -> web.StreamResponse:
         call, planning = self._call, self._gateway.planning
         try:
-            if call.mode == "on":
-                call.plan = await planning.result(planning.start(call.caller, call.model, call.dialect, call.body))
-            elif call.mode == "shadow":
-                self._shadow = planning.start(call.caller, call.model, call.dialect, call.body)
+            if call.mode != "bypass":
+                task = planning.start(call.caller, call.model, call.dialect, call.body, call.keeps)
+                if call.mode == "on":
+                    call.plan = await planning.result(task)
+                else:
+                    self._shadow = task
             return await self._try_in_turn()
         except BackendError as error:
             self._metrics.failure(call.caller.tenant, "error")

@@ -33,6 +33,7 @@ class Survey:
     block_tokens: int | None = None  # Its cache reuses whole blocks only.
     process: str | None = None  # Differs after a restart.
     is_vllm: bool = False
+    completion_tokens: int | None = 16  # The bound on a plain completion that gives none, as in OpenAI's protocol.
 
 
 async def survey(line: Line) -> Survey:
@@ -59,7 +60,7 @@ def _served(card: Json) -> Served:
 def _of_llama_cpp(models: dict[str, Served], properties: Json) -> Survey:
     """A request has one slot's KV. The media marker is drawn anew at each start."""
     slot = _positive(as_object(properties.get("default_generation_settings")).get("n_ctx"))
-    return Survey(models, slot, 1, properties.get("media_marker"))
+    return Survey(models, slot, 1, properties.get("media_marker"), completion_tokens=None)
 
 
 def _of_vllm(models: dict[str, Served], metrics: bytes) -> Survey:

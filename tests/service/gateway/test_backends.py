@@ -2,6 +2,8 @@
 
 import pytest
 
+from service.http.app import create_app
+from service.settings import Settings
 from tests.service.gateway.mock import CHAT, COMPLETIONS, MESSAGES, PATHS, RESPONSES, Mock
 from tests.service.gateway.support import Tenant
 from tests.support import ids, text
@@ -100,9 +102,13 @@ async def test_admission_goes_by_the_real_capacity(gateway, caplog, engine):
             assert f"length is {limit} tokens" in (await tenant.ask(path, prompt, 400))["message"]
         assert not scene.mock.seen
         await tenant.ask(COMPLETIONS, text(ids(0, limit - 1)))
-        for fields in ({"max_tokens": 5}, {"max_tokens": 9999}, {"max_tokens": -1}):
-            await tenant.ask(COMPLETIONS, PROMPT, **fields)
-        assert [seen.body["max_tokens"] for seen in scene.mock.seen] == [1, 5, limit - 100, limit - 100]
+        for bound in (5, 9999, "9999", -1):
+            await tenant.ask(COMPLETIONS, PROMPT, max_tokens=bound)
+        await tenant.ask(COMPLETIONS, PROMPT, n_predict=9999)
+        room = limit - 100
+        by_default = 16 if engine == "vllm" else room
+        assert [seen.body["max_tokens"] for seen in scene.mock.seen] == [1, 5, room, room, room, by_default]
+        assert scene.mock.seen[-1].body["n_predict"] == room
 
 
 async def test_a_long_prompt_goes_to_the_replica_that_has_room(gateway):
@@ -112,6 +118,14 @@ async def test_a_long_prompt_goes_to_the_replica_that_has_room(gateway):
     await scene.a.ask(RESPONSES, text(ids(0, 600)), truncation="auto")
     assert [seen.body.get("max_tokens") for seen in scene.mocks[1].seen] == [9999] * 6 + [None]
     assert (await scene.a.ask(COMPLETIONS, text(ids(0, 512)), 400))["code"] == "context_length_exceeded"
+
+
+async def test_a_model_whose_tokenizer_is_out_of_reach_is_relayed_without_plans(start_mock, aiohttp_client, db, caplog):
+    mock = await start_mock(Mock(["/" + "m" * 300]))  # Like a folder that may not be entered, this makes stat fail.
+    user = Tenant(await aiohttp_client(create_app(Settings.model_validate({"backends": [mock.url], "db": db}))))
+    assert [await user.hits(CHAT, PROMPT) for _ in range(2)] == [0, 96]
+    assert await user.metric("unplanned_total", cause="no_tokenizer") == 2
+    assert "until --tokenizer is given" in caplog.text
 
 
 async def test_requests_go_by_model(gateway):

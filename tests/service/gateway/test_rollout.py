@@ -70,6 +70,19 @@ async def test_shadow_counts_what_a_published_opening_would_have_saved(gateway):
     assert [await scene.admin.metric("would_hit_tokens_total", tenant=name) for name in scene.keys] == [96] * 3
 
 
+async def test_relayed_requests_teach_the_profile_of_a_tenant_that_has_opted_in(gateway):
+    scene = await gateway(tenants={"a": {"profile": True}})
+    chunk = (await scene.admin.publish(PROMPT, scope="public"))["id"]
+
+    async def predicted_after(tenant, **fields):
+        for _ in range(3):
+            await tenant.ask(CHAT, PROMPT, **fields)
+        return [prediction["chunk"] for prediction in (await tenant.plan("10"))["predictions"]]
+
+    assert await predicted_after(scene.a, reuse="off") == []
+    assert [await predicted_after(tenant) for tenant in (scene.a, scene.b)] == [[chunk], []]
+
+
 async def test_a_planner_that_fails_or_hangs_leaves_the_request_salted(gateway, monkeypatch):
     scene = await gateway(plan_seconds=0.05)
 
