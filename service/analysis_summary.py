@@ -29,6 +29,8 @@ def print_summary(analysis: Analysis, written: Sequence[Path], db: str | None) -
     terminal.report_bad_records(reading["bad_records"], reading["bad"])
     _print_savings(out, report)
     _print_candidates(out, analysis)
+    if report["predictions"]["chunks"]:
+        out.print(f"\n{words.prediction_note(report['predictions'])}")
     for advice in report["advice"][:3]:
         _print_advice(out, advice)
     out.print()

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from itertools import chain
@@ -11,9 +11,11 @@ from typing import Any
 
 from dedup.blending import TYPICAL_REPAIR
 from dedup.corpus import advice, figures
+from dedup.corpus.company import company, held_out
 from dedup.corpus.mining.candidates import Candidate, mine, name_known_texts
 from dedup.corpus.mining.difference import difference
 from dedup.corpus.mining.windows import count_windows
+from dedup.corpus.predicting import sampled_examples
 from dedup.corpus.prefixes import find_prefixes
 from dedup.corpus.reading import ReadOptions, ReadSummary, Record, read_records
 from dedup.corpus.savings.ledger import Ledger
@@ -27,6 +29,8 @@ from dedup.corpus.work.runners import ProcessRunner, Progress, Runner
 from dedup.corpus.work.workspace import Workspace
 from dedup.errors import DedupError
 from dedup.licences import find_licences
+from dedup.prediction.learned import Learned
+from dedup.prediction.learning import learn
 from dedup.text.loading import describe
 from dedup.vocabulary import Chunk
 
@@ -54,6 +58,8 @@ class Settings:
     workers: int | None = None
     ray_address: str | None = None
     work_folder: str | None = None
+    min_pair_tenants: int | None = None  # As `min_tenants` by default.
+    existing_predictions: Mapping[str, Learned] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,7 @@ class Analysis:
     candidates: list[Candidate]
     unused: list[Chunk]
     template: str  # The fingerprint of the chat template that rendered the openings.
+    learned: Mapping[str, Learned] = field(default_factory=dict)  # By chunk, where the vocabulary has it otherwise.
 
 
 def analyze(logs: Sequence[str], settings: Settings, progress: Progress = lambda *_: None) -> Analysis:
@@ -123,6 +130,7 @@ def _run(runner: Runner, records: Iterator[Record], summary: ReadSummary, settin
 
     in_sample = replay(runner, Scenario.publish(space, "mined", _texts(candidates)), advise=True)
     ledger = Ledger(space, in_sample)
+    learned, predictions = _predictions(runner, candidates, settings)
     report = {
         "version": FORMAT_VERSION,
         "tokenizer": settings.tokenizer,
@@ -135,12 +143,26 @@ def _run(runner: Runner, records: Iterator[Record], summary: ReadSummary, settin
         "advice": figures.advice_rows(space.log, advice.combine(in_sample.advice)),
         "candidates": figures.candidate_counts(candidates, unused),
         "sample": figures.sample(space, in_sample, candidates),
+        "predictions": predictions,
     }
     report["verdict"] = verdict(report, settings.min_tenants)
     if report["verdict"]["kind"] == "incomplete":
         report["verbatim_repeats"] = None  # Prompts that differ only in what was lost look alike.
     report["caveats"] = caveats(report, settings.min_tenants)
-    return Analysis(report, candidates, unused, space.planner._encoder.template.fingerprint or "")
+    return Analysis(report, candidates, unused, space.planner._encoder.template.fingerprint or "", learned)
+
+
+def _predictions(
+    runner: Runner, candidates: list[Candidate], settings: Settings
+) -> tuple[dict[str, Learned], dict[str, Any]]:
+    """What is news to the vocabulary, and the report's account of all that was learned."""
+    existing, least = settings.existing or (), (settings.min_tenants, settings.min_pair_tenants or settings.min_tenants)
+    examples = sampled_examples(runner, candidates, existing, settings.memory)
+    learned = learn(examples, runner.space.planner._encoder.tokenizer.fingerprint, *least)
+    names = {c.id: c.name for c in candidates} | {chunk.id: chunk.name or chunk.id[:12] for chunk in existing}
+    account = {"requests": len(examples), "min_pair_tenants": least[1], "held_out": held_out(examples, *least)}
+    news = {chunk: entry for chunk, entry in learned.items() if entry != settings.existing_predictions.get(chunk)}
+    return news, account | company(learned, names)
 
 
 def _headline(runner: Runner, early: list[Candidate], settings: Settings) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from dedup.prediction.pairs import TENANT_WEIGHT
 from dedup.prediction.table import sigmoid
 
 MOST_CLASSIFIERS = 128
-_FEATURES = 96
+MOST_FEATURES = 96
 _RIDGE = 2.0
 _NEWTON_STEPS = 12
 _FOLDS = 3
@@ -24,6 +24,7 @@ class _Fit(NamedTuple):
     columns: np.ndarray
     weights: np.ndarray
     bias: float
+    logits: np.ndarray  # Of every example, held out or not.
 
 
 def fit_classifiers(
@@ -81,7 +82,7 @@ class _Texts:
             held = self._folds == fold
             base[held] = logits[held] = self.base_logit(labels, fold)
             if fit := self.fit(labels, fold):
-                logits[held] = self._matrix(fit.columns)[held] @ fit.weights + fit.bias
+                logits[held] = fit.logits[held]
         losses = {shrink: _loss(base + shrink * (logits - base), labels, self._weight) for shrink in _SHRINKS}
         best = min(losses, key=losses.__getitem__)
         return best if losses[best] < (1 - _LEAST_GAIN) * _loss(base, labels, self._weight) else None
@@ -94,10 +95,9 @@ class _Texts:
         weights = self._weights[fold]
         if not len(columns := self._choose(labels, fold)):
             return None
-        seen = weights > 0
-        matrix = np.column_stack([self._matrix(columns)[seen], np.ones(seen.sum())])
-        solution = _newton(matrix, labels[seen], weights[seen], self.base_logit(labels, fold))
-        return _Fit(columns, solution[:-1], float(solution[-1]))
+        matrix, seen = self._matrix(columns), weights > 0
+        solution = _newton(matrix[seen], labels[seen], weights[seen], self.base_logit(labels, fold))
+        return _Fit(columns, solution[:-1], float(solution[-1]), matrix @ solution)
 
     def _choose(self, labels: np.ndarray, fold: int) -> np.ndarray:
         """The features that say most of the label, by chi-squared."""
@@ -109,7 +109,9 @@ class _Texts:
         is_allowed[self._supported(columns, rows)] = True
         scores = is_allowed * excess**2 / ((total + 1) * (weights.sum() - total + 1))
         candidates = np.flatnonzero(scores > 1e-12)
-        return np.sort(candidates[np.argsort(-scores[candidates], kind="stable")[:_FEATURES]])
+        if len(candidates) > MOST_FEATURES:
+            candidates = candidates[scores[candidates] >= np.partition(scores, -MOST_FEATURES)[-MOST_FEATURES]]
+        return np.sort(candidates[np.argsort(-scores[candidates], kind="stable")[:MOST_FEATURES]])
 
     def _supported(self, keys: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """Those of the keys that are in the rows of enough tenants, ascending."""
@@ -118,10 +120,13 @@ class _Texts:
         return distinct[tenants >= self._min_tenants]
 
     def _matrix(self, columns: np.ndarray) -> np.ndarray:
-        matrix = np.zeros((len(columns), len(self._values)))
+        """Dense, with a last column of ones for the bias."""
+        matrix = np.zeros((len(self._values), len(columns) + 1), dtype=np.float32)
         for place, column in enumerate(columns.tolist()):
-            matrix[place, self._rows_by_column[self._column_starts[column] : self._column_starts[column + 1]]] = 1
-        return np.asarray((matrix * self._values).T)
+            rows = self._rows_by_column[self._column_starts[column] : self._column_starts[column + 1]]
+            matrix[rows, place] = self._values[rows]
+        matrix[:, -1] = 1
+        return matrix
 
 
 def _newton(matrix: np.ndarray, labels: np.ndarray, weights: np.ndarray, bias: float) -> np.ndarray:
@@ -129,15 +134,15 @@ def _newton(matrix: np.ndarray, labels: np.ndarray, weights: np.ndarray, bias: f
     ridge = np.append(np.full(matrix.shape[1] - 1, _RIDGE), 1e-3)
 
     def cost(solution: np.ndarray) -> float:
-        return _loss(matrix @ solution, labels, weights) + float(ridge @ solution**2) / 2
+        return _loss(matrix @ solution.astype(np.float32), labels, weights) + float(ridge @ solution**2) / 2
 
     solution = np.append(np.zeros(matrix.shape[1] - 1), bias)
     for _ in range(_NEWTON_STEPS):
-        predicted, before = sigmoid(matrix @ solution), cost(solution)
-        gradient = matrix.T @ (weights * (predicted - labels)) + ridge * solution
-        scaled = matrix * np.sqrt(weights * predicted * (1 - predicted))[:, None]
+        predicted, before = sigmoid(matrix @ solution.astype(np.float32)), cost(solution)
+        gradient = (weights * (predicted - labels)).astype(np.float32) @ matrix + ridge * solution
+        scaled = matrix * np.sqrt(weights * predicted * (1 - predicted), dtype=np.float32)[:, None]
         step = np.linalg.solve(scaled.T @ scaled + np.diag(ridge), gradient)
-        if gradient @ step < 1e-3 * before:
+        if gradient @ step < 0.01 * before:
             break
         while cost(solution - step) > before:
             step /= 2

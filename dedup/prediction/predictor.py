@@ -1,27 +1,41 @@
 """Answers for one prompt of one tenant, from the vocabulary's table and that tenant's own profile."""
 
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import islice
-from operator import itemgetter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
 
+import numpy as np
 from xxhash import xxh3_128
 
 from dedup.catalog import Catalog
 from dedup.cord import Segment
+from dedup.identity import PUBLIC
 from dedup.per_tenant import PerTenant
 from dedup.prediction.features import cues, features, literal_ends, matched
 from dedup.prediction.forecast import Forecast, Prediction, Source
 from dedup.prediction.profile import Profile
 from dedup.prediction.store import parsed
-from dedup.prediction.table import Table
+from dedup.prediction.table import Table, likeliest
 from dedup.prediction_rows import read_rows
 from dedup.tokens import Tokens
-from dedup.vocabulary import Listing, Vocabulary, scopes_of
+from dedup.vocabulary import ChunkKey, Listing, Vocabulary, scopes_of
 
 DEFAULT_LIMIT = 8
 DEFAULT_LEAST = 0.01
 _PROFILE_COUNTS = 32_768  # For all of a tenant's salts together: about 3 MiB.
+
+
+class _View(NamedTuple):
+    """The vocabulary at one moment as one tenant may see it, and the segments of a prompt that are of its chunks."""
+
+    table: Table
+    revision: int
+    scopes: list[frozenset[ChunkKey]]
+    shared: list[Segment]
+
+    def is_usable(self, chunk: str) -> bool:
+        return any(_holds(keys, chunk) for keys in self.scopes)
 
 
 class Predictor:
@@ -51,45 +65,24 @@ class Predictor:
         limit: int = DEFAULT_LIMIT,
         least: float = DEFAULT_LEAST,
     ) -> Forecast:
-        """Up to `limit` chunks in each part, of probability `least` or more. It changes nothing that it predicts."""
-        table, is_usable, shared = self._look(tenant, tokens, segments)
-        present = cues(shared)
-        rest, lifts = table.next(present)
-        likely = table.likeliest(rest, lifts, limit)
-        own: Mapping[str, float] = {}
+        """Up to `limit` chunks in each part, of probability `least` or more."""
+        view = self._view(tenant, tokens, segments)
+        table, present = view.table, cues(view.shared)
+        weight, own = 1.0, dict[str, float]()
         if profile:
-            state = self._profiles.get(tenant, salt)
-            with state.lock:
+            with self._profile(tenant, salt, view) as state:
                 weight, own = state.likely_next(present, table)
-                state.drop(is_usable, own)
-            likely |= {chunk: rest * table.shares.get(chunk, 0) for chunk in own.keys() - likely.keys()}
-            likely = {chunk: weight * probability + own.get(chunk, 0) for chunk, probability in likely.items()}
-
-        def next_source(chunk: str) -> Source:
-            if own.get(chunk, 0) > likely[chunk] / 2:
-                return "profile"
-            return "pairs" if chunk in lifts else "popularity"
-
-        paired = table.together(present)
-        read = table.from_text(features(literal_ends(tokens, shared))) if table.reads_text else {}
-        together = paired | {chunk: p for chunk, p in read.items() if p > paired.get(chunk, 0)}
-        for segment in shared:
-            together.pop(segment.chunk or "", None)
-        return Forecast(
-            [Prediction(chunk, p, next_source(chunk)) for chunk, p in _best(likely, is_usable, limit, least)],
-            [
-                Prediction(chunk, p, "pairs" if p == paired.get(chunk) else "text")
-                for chunk, p in _best(together, is_usable, limit, least)
-            ],
-            {kind: p for kind, p in table.kinds(present).items() if p >= least},
-        )
+        following = _next(table, present, weight, own, limit, least)
+        together = _together(table, tokens, view.shared, present, limit, least)
+        # A table that is being replaced may still name a removed chunk.
+        following, together = ([p for p in part if view.is_usable(p.chunk)] for part in (following, together))
+        return Forecast(following, together, {kind: p for kind, p in table.kinds(present).items() if p >= least})
 
     def observe(self, tenant: str, salt: str | None, tokens: Tokens, segments: Sequence[Segment] | None = None) -> None:
         """Add a request to the tenant's profile, of which each salt has its own. It keeps IDs of chunks, never text."""
-        table, _, shared = self._look(tenant, tokens, segments)
-        state = self._profiles.get(tenant, salt)
-        with state.lock:
-            state.observe(cues(shared), table)
+        view = self._view(tenant, tokens, segments)
+        with self._profile(tenant, salt, view) as state:
+            state.observe(cues(view.shared), view.table)
 
     def forget(self, tenant: str) -> None:
         self._profiles.forget(tenant)
@@ -101,36 +94,66 @@ class Predictor:
         if self._revision is None or not self._loading.locked():
             rows = read_rows(self._vocabulary)  # Before locking: a thread in a transaction may be waiting for the lock.
             with self._loading:
-                self._load(rows)
+                self._load(rows, listing.chunks.get(PUBLIC, frozenset()))
                 self._revision = listing.revision
         return self._table
 
-    def _load(self, rows: Mapping[str, str]) -> None:
+    def _load(self, rows: Mapping[str, str], public: frozenset[ChunkKey]) -> None:
         """Most changes, such as a tenant's to its own chunks, leave these rows as they are."""
-        digest = xxh3_128()
-        for chunk_id, data in rows.items():
-            digest.update(f"{chunk_id}{data}".encode())
+        rows, digest = {chunk: data for chunk, data in rows.items() if _holds(public, chunk)}, xxh3_128()
+        for chunk, data in rows.items():
+            digest.update(f"{chunk}{data}".encode())
         if digest.digest() != self._digest:
             self._table, self._digest = Table(parsed(rows), self._catalog.tokenizer.fingerprint), digest.digest()
 
-    def _look(
-        self, tenant: str, tokens: Tokens, segments: Sequence[Segment] | None
-    ) -> tuple[Table, Callable[[str], bool], list[Segment]]:
+    def _view(self, tenant: str, tokens: Tokens, segments: Sequence[Segment] | None) -> _View:
         listing = self._catalog.listing()
         scopes = scopes_of(tenant, listing.groups)
-        live = [listing.chunks[scope] for scope in scopes if scope in listing.chunks]
-
-        def is_usable(chunk: str) -> bool:
-            return any((chunk, False) in keys or (chunk, True) in keys for keys in live)
-
         if segments is None:
             segments = matched(self._catalog.for_scopes(scopes, listing, wait=False), tokens)
-        return self.table(listing), is_usable, [s for s in segments if s.chunk and is_usable(s.chunk)]
+        view = _View(self.table(listing), listing.revision, [listing.chunks.get(s, frozenset()) for s in scopes], [])
+        view.shared.extend(segment for segment in segments if segment.chunk and view.is_usable(segment.chunk))
+        return view
+
+    @contextmanager
+    def _profile(self, tenant: str, salt: str | None, view: _View) -> Iterator[Profile]:
+        profile = self._profiles.get(tenant, salt)
+        with profile.lock:
+            if profile.revision != view.revision:
+                profile.retain(view.is_usable)
+                profile.revision = view.revision
+            yield profile
 
 
-def _best(
-    likely: Mapping[str, float], is_usable: Callable[[str], bool], limit: int, least: float
-) -> Iterable[tuple[str, float]]:
-    ranked = sorted(item for item in likely.items() if item[1] >= least and item[1] > 0)  # Ties go by ID.
-    ranked.sort(key=itemgetter(1), reverse=True)
-    return islice(((chunk, min(p, 1.0)) for chunk, p in ranked if is_usable(chunk)), limit)
+def _next(
+    table: Table, present: Sequence[str], weight: float, own: Mapping[str, float], limit: int, least: float
+) -> list[Prediction]:
+    """The table's probabilities at `weight`, plus the profile's, whose chunks the table need not know."""
+    likely, lifts = table.next(present)
+    if own or weight != 1:
+        likely = weight * likely
+        known = [chunk for chunk in own if chunk in table.rows]
+        likely[[table.rows[chunk] for chunk in known]] += [own[chunk] for chunk in known]
+    predictions = [Prediction(c, p, "profile") for c, p in own.items() if p >= least and c not in table.rows]
+    rows = likeliest(likely, limit, least)
+    for row, probability, lift in zip(rows, likely[rows].tolist(), lifts[rows].tolist(), strict=True):
+        chunk = table.chunks[row]
+        source: Source = "profile" if own.get(chunk, 0) > probability / 2 else "pairs" if lift else "popularity"
+        predictions.append(Prediction(chunk, min(probability, 1.0), source))
+    return sorted(predictions, key=lambda prediction: -prediction.probability)[:limit]
+
+
+def _together(
+    table: Table, tokens: Tokens, shared: Sequence[Segment], present: Sequence[str], limit: int, least: float
+) -> list[Prediction]:
+    paired = table.together(present)
+    likely = np.maximum(paired, table.from_text(features(literal_ends(tokens, shared))) if table.reads_text else 0)
+    likely[[table.rows[segment.chunk] for segment in shared if segment.chunk in table.rows]] = 0
+    return [
+        Prediction(table.chunks[row], float(likely[row]), "pairs" if likely[row] == paired[row] else "text")
+        for row in likeliest(likely, limit, least)
+    ]
+
+
+def _holds(keys: frozenset[ChunkKey], chunk: str) -> bool:
+    return (chunk, False) in keys or (chunk, True) in keys

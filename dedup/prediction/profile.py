@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dedup.prediction.table import Table
 
 _DECAY = 0.95  # For each request, so that a habit fades within a few dozen.
+_MAIN_CUES = 2  # Of a request's chunks, those that what follows is counted for: the longest.
 _MOST_CUES = 256
 _MOST_FOLLOWERS = 32
-_MOST_USED = 128
+_MOST_USED = 64
 
 
 class _Habit:
@@ -41,6 +42,7 @@ class Profile:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.size = 0  # Its counts.
+        self.revision: int | None = None  # Of the vocabulary, when `retain` last ran.
         self._used = _Habit(_MOST_USED)
         self._after: dict[str, _Habit] = {}  # The least recently seen cue first.
         self._last: Sequence[str] | None = None
@@ -49,7 +51,7 @@ class Profile:
     def observe(self, chunks: Sequence[str], table: Table) -> None:
         if self._last is not None:
             self._weigh_experts(self._last, chunks, table)
-            for cue in self._last:
+            for cue in self._last[:_MAIN_CUES]:
                 self._after[cue] = habit = self._after.pop(cue, None) or _Habit(_MOST_FOLLOWERS)
                 habit.add(chunks)
             while len(self._after) > _MOST_CUES:
@@ -70,29 +72,32 @@ class Profile:
                     added[chunk] += scale * count
         return of_table, added
 
-    def drop(self, is_usable: Callable[[str], bool], among: Iterable[str]) -> None:
-        """Forget those chunks that are gone, so that they take no place from others."""
-        if gone := {chunk for chunk in among if not is_usable(chunk)}:
+    def retain(self, is_usable: Callable[[str], bool]) -> None:
+        """Forget the chunks that were removed, or whose group the tenant has left."""
+        habits = [self._used, *self._after.values()]
+        known = set(self._after).union(*(habit.counts for habit in habits), self._last or ())
+        if gone := {chunk for chunk in known if not is_usable(chunk)}:
             self._after = {cue: habit for cue, habit in self._after.items() if cue not in gone}
             self._last = self._last and [chunk for chunk in self._last if chunk not in gone]
-            for habit in (self._used, *self._after.values()):
+            for habit in habits:
                 habit.counts = {chunk: count for chunk, count in habit.counts.items() if chunk not in gone}
 
     def _habits(self, cues: Sequence[str]) -> tuple[list[_Habit], list[_Habit]]:
-        return [self._used] if self._used.counts else [], [self._after[cue] for cue in cues if cue in self._after]
+        after = [self._after[cue] for cue in cues[:_MAIN_CUES] if cue in self._after]
+        return [self._used] if self._used.counts else [], after
 
     def _weights(self, table: Table, habits: tuple[list[_Habit], list[_Habit]]) -> list[float]:
         """An expert with nothing to go on gets none."""
-        trust = [trust if knows else 0 for trust, knows in zip(self._trust, (table.shares, *habits), strict=True)]
+        trust = [trust if knows else 0 for trust, knows in zip(self._trust, (table.chunks, *habits), strict=True)]
         return [part / (sum(trust) or 1) for part in trust]
 
     def _weigh_experts(self, cues: Sequence[str], came: Sequence[str], table: Table) -> None:
         """One step of online EM: each expert is credited with its part of the probability of what came."""
-        habits, (rest, lifts) = self._habits(cues), table.next(cues)
+        habits, (likely, _) = self._habits(cues), table.next(cues)
         weights = self._weights(table, habits)
         self._trust = [max(trust * _DECAY, 0.1) for trust in self._trust]
         for chunk in came:
-            said = [rest * table.shares.get(chunk, 0) + lifts.get(chunk, 0), *(_mean(h, chunk) for h in habits)]
+            said = [likely.item(table.rows[chunk]) if chunk in table.rows else 0, *(_mean(h, chunk) for h in habits)]
             parts = [weight * max(probability, 0) for weight, probability in zip(weights, said, strict=True)]
             if total := sum(parts) * len(came):
                 self._trust = [trust + part / total for trust, part in zip(self._trust, parts, strict=True)]

@@ -1,83 +1,108 @@
-"""A vocabulary's predictions, arranged to answer in microseconds."""
+"""A vocabulary's predictions, as arrays that answer in microseconds."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 import numpy as np
+import numpy.typing as npt
 
 from dedup.prediction.features import Features, feature_value
-from dedup.prediction.learned import Learned
+from dedup.prediction.learned import Learned, TextWeights
+
+Probabilities = npt.NDArray[np.float64]  # One for each of a table's chunks.
 
 
 class Table:
-    """Immutable. A *cue* is a chunk of the prompt in hand. No answer takes longer for there being more chunks."""
+    """Immutable. A *cue* is a chunk of the prompt in hand; one that the table doesn't know is ignored."""
 
     def __init__(self, learned: Mapping[str, Learned], tokenizer: str) -> None:
-        self._learned = learned
-        self.shares = dict(sorted(((chunk, entry.share) for chunk, entry in learned.items()), key=by_probability))
-        self.popular = list(self.shares)
+        self.chunks = [chunk for chunk, _ in sorted(((c, e.share) for c, e in learned.items()), key=by_probability)]
+        self.rows = {chunk: row for row, chunk in enumerate(self.chunks)}
+        entries = [learned[chunk] for chunk in self.chunks]
+        self.shares = np.array([entry.share for entry in entries])
+        self._rarities = [1 / max(entry.share, 1e-9) for entry in entries]
+        self._rests = [entry.rest for entry in entries]
+        self._kinds = [entry.kinds for entry in entries]
+        self._together = [self._sparse(entry.together) for entry in entries]
         # How far each link stands above what popularity alone would give, which makes the sum over cues sparse.
-        self._lifts = {
-            cue: [(chunk, p - entry.rest * self.shares[chunk]) for chunk, p in entry.next.items() if chunk in learned]
-            for cue, entry in learned.items()
-        }
-        texts = {chunk: e.text for chunk, e in learned.items() if e.text and e.text.tokenizer == tokenizer}
-        self.reads_text = bool(texts)
-        self.foreign_classifiers = sum(entry.text is not None for entry in learned.values()) - len(texts)
-        self._labels = list(texts)
-        self._biases = np.array([text.bias for text in texts.values()])
-        every = np.array([feature for text in texts.values() for feature in text.features], dtype=np.uint32)
-        self._features, self._slots = np.unique(every, return_inverse=True)
-        self._weights = np.array([weight for text in texts.values() for weight in text.weights])
-        self._rows = np.repeat(np.arange(len(texts)), [len(text.features) for text in texts.values()])
+        links = ((*self._sparse(entry.next), entry.rest) for entry in entries)
+        self._lifts = [(rows, probabilities - rest * self.shares[rows]) for rows, probabilities, rest in links]
+        texts = {row: e.text for row, e in enumerate(entries) if e.text and e.text.features}
+        usable = {row: text for row, text in texts.items() if text.tokenizer == tokenizer}
+        self.foreign_classifiers = len(texts) - len(usable)
+        self._classifiers = _Classifiers(usable) if usable else None
 
-    def next(self, cues: Iterable[str]) -> tuple[float, dict[str, float]]:
-        """`rest` and `lifts`: a chunk is in the next request with the probability `rest * share + lift`."""
-        weighted = self._weighted(cues)
-        lifts: defaultdict[str, float] = defaultdict(float)
-        for cue, weight in weighted:
-            for chunk, lift in self._lifts[cue]:
-                lifts[chunk] += weight * lift
-        return sum(weight * self._learned[cue].rest for cue, weight in weighted) if weighted else 1.0, lifts
+    @property
+    def reads_text(self) -> bool:
+        return self._classifiers is not None
 
-    def likeliest(self, rest: float, lifts: Mapping[str, float], count: int) -> dict[str, float]:
-        """From what `next` gave, the probabilities of at least the `count` likeliest chunks."""
-        sunk = sum(lift < 0 for lift in lifts.values())
-        likely = {chunk: rest * self.shares[chunk] for chunk in self.popular[: count + sunk]}
-        return likely | {chunk: rest * self.shares[chunk] + lift for chunk, lift in lifts.items()}
+    def next(self, cues: Iterable[str]) -> tuple[Probabilities, Probabilities]:
+        """Of being in the next request: the probabilities, and the part of them that pairs add to popularity."""
+        if not (weighted := self._weighted(self._rows_of(cues))):
+            return self.shares, np.zeros(len(self.chunks))
+        rows = np.concatenate([self._lifts[cue][0] for cue, _ in weighted])
+        weights = np.concatenate([weight * self._lifts[cue][1] for cue, weight in weighted])
+        lifts = np.bincount(rows, weights, len(self.chunks)).astype(np.float64, copy=False)
+        return sum(weight * self._rests[cue] for cue, weight in weighted) * self.shares + lifts, lifts
 
-    def together(self, cues: Iterable[str]) -> dict[str, float]:
-        likely: dict[str, float] = {}
-        for cue, _ in self._weighted(cues):
-            for chunk, probability in self._learned[cue].together.items():
-                if probability > likely.get(chunk, 0):
-                    likely[chunk] = probability
+    def together(self, cues: Iterable[str]) -> Probabilities:
+        likely = np.zeros(len(self.chunks))
+        for cue in self._rows_of(cues):
+            np.maximum.at(likely, *self._together[cue])
+        return likely
+
+    def from_text(self, features: Features) -> Probabilities:
+        """Zero for a chunk that no feature of the text speaks of."""
+        likely = np.zeros(len(self.chunks))
+        if self._classifiers:
+            likely[self._classifiers.rows] = self._classifiers.probabilities(features)
         return likely
 
     def kinds(self, cues: Iterable[str]) -> dict[str, float]:
         likely: defaultdict[str, float] = defaultdict(float)
-        for cue, weight in self._weighted(cue for cue in cues if cue in self._learned and self._learned[cue].kinds):
-            for kind, probability in self._learned[cue].kinds.items():
+        for cue, weight in self._weighted([cue for cue in self._rows_of(cues) if self._kinds[cue]]):
+            for kind, probability in self._kinds[cue].items():
                 likely[kind] += weight * probability
         return dict(sorted(likely.items(), key=by_probability))
 
-    def from_text(self, features: Features) -> dict[str, float]:
-        """Chunks that no feature of the text speaks of are left out."""
-        if not len(self._features):
-            return {}
-        places = np.minimum(self._features.searchsorted(features), len(self._features) - 1)
-        is_present = np.zeros(len(self._features), dtype=np.bool_)
-        is_present[places[self._features[places] == features]] = True
-        hits = is_present.take(self._slots).nonzero()[0]
-        sums = np.bincount(self._rows[hits], self._weights[hits], len(self._labels))
-        probabilities = sigmoid(self._biases + feature_value(len(features)) * sums).tolist()
-        return {self._labels[row]: probabilities[row] for row in sums.nonzero()[0].tolist()}
+    def _rows_of(self, cues: Iterable[str]) -> list[int]:
+        return [self.rows[cue] for cue in cues if cue in self.rows]
 
-    def _weighted(self, cues: Iterable[str]) -> list[tuple[str, float]]:
+    def _weighted(self, cues: list[int]) -> list[tuple[int, float]]:
         """A rare cue says more than one that every prompt holds."""
-        rarities = [(cue, 1 / max(self.shares[cue], 1e-9)) for cue in cues if cue in self.shares]
-        total = sum(rarity for _, rarity in rarities)
-        return [(cue, rarity / total) for cue, rarity in rarities]
+        total = sum(self._rarities[cue] for cue in cues)
+        return [(cue, self._rarities[cue] / total) for cue in cues]
+
+    def _sparse(self, links: Mapping[str, float]) -> tuple[np.ndarray, np.ndarray]:
+        known = [chunk for chunk in links if chunk in self.rows]
+        return np.array([self.rows[chunk] for chunk in known], np.intp), np.array([links[chunk] for chunk in known])
+
+
+class _Classifiers:
+    """All chunks' logistic regressions as one, so that a text's features are looked up once."""
+
+    def __init__(self, texts: Mapping[int, TextWeights]) -> None:
+        self.rows = np.array(list(texts))
+        self._biases = np.array([text.bias for text in texts.values()])
+        every = np.concatenate([text.features for text in texts.values()]).astype(np.uint32)
+        self._features, self._slots = np.unique(every, return_inverse=True)
+        self._weights = np.concatenate([text.weights for text in texts.values()])
+        self._starts = np.cumsum([0, *(len(text.features) for text in texts.values())])[:-1]
+
+    def probabilities(self, features: Features) -> np.ndarray:
+        places = np.minimum(self._features.searchsorted(features), len(self._features) - 1)
+        is_present = np.zeros(len(self._features))
+        is_present[places[self._features[places] == features]] = 1
+        sums = np.add.reduceat(is_present.take(self._slots) * self._weights, self._starts)
+        return np.where(sums, sigmoid(self._biases + feature_value(len(features)) * sums), 0)
+
+
+def likeliest(probabilities: Probabilities, count: int, least: float = 0) -> list[int]:
+    """The rows of the `count` highest, of at least `least` and above zero. A tie goes to the more popular chunk."""
+    rows = np.flatnonzero(probabilities >= max(least, 1e-12))
+    if 0 < count < len(rows):
+        rows = rows[probabilities[rows] >= np.partition(probabilities[rows], -count)[-count]]
+    return list(rows[np.argsort(-probabilities[rows], kind="stable")[:count]].tolist())
 
 
 def by_probability(item: tuple[str, float]) -> tuple[float, str]:

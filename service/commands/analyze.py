@@ -11,6 +11,7 @@ from dedup import DedupError
 from dedup.blending import TYPICAL_REPAIR
 from dedup.files import read_text
 from dedup.identity import PUBLIC
+from dedup.prediction.store import stored
 from service import terminal
 from service.commands.options import (
     DEFAULT_MODEL,
@@ -57,6 +58,12 @@ def register(commands: Subcommands) -> None:
     mining.add_argument(
         "--budget", metavar="SIZE", help="the most that candidates may hold: tokens, or KV such as 2GiB"
     )
+    mining.add_argument(
+        "--min-pair-tenants",
+        type=positive,
+        metavar="N",
+        help="who must send two chunks together or in turn, for predictions to say so (default: --min-tenants)",
+    )
     add_reading(parser)
     scale = parser.add_argument_group("scale")
     scale.add_argument("--memory", type=_memory, default="2GiB", metavar="SIZE", help="default: %(default)s")
@@ -79,13 +86,13 @@ def run(options: argparse.Namespace) -> None:
         raise DedupError("name the logs to analyse, or try --sample; after --ray, write `-- LOG`")
     if options.min_tenants < 2:
         raise DedupError("--min-tenants must be at least 2: one tenant's text is not shared text")
-    model, existing = model_size(options.model) if options.model else None, None
+    model, existing, predictions = model_size(options.model) if options.model else None, None, {}
     if model is None:
         with suppress(DedupError):  # A tokenizer need not come with a model.
             model = model_size(options.tokenizer)
     if options.db and Path(options.db).exists():
         with open_vocabulary(options) as vocabulary:
-            existing = vocabulary.chunks(scope=PUBLIC)
+            existing, predictions = vocabulary.chunks(scope=PUBLIC), stored(vocabulary)
     elif options.db:  # As on a nightly job's first night.
         warnings.warn(f"the vocabulary {options.db} does not exist yet, so every candidate is new", stacklevel=1)
     settings = Settings(
@@ -98,6 +105,8 @@ def run(options: argparse.Namespace) -> None:
         model=model,
         price=options.price,
         existing=existing,
+        existing_predictions=predictions,
+        min_pair_tenants=options.min_pair_tenants,
         memory=options.memory,
         workers=options.workers,
         ray_address=options.ray,

@@ -1,8 +1,12 @@
 """`dedup plan`"""
 
 import argparse
+import json
+from collections.abc import Mapping
 
-from dedup import Planner
+from rich.console import Console
+
+from dedup import Forecast, Planner
 from service import terminal
 from service.commands.options import Subcommands, add_command, add_db, open_vocabulary
 from service.prompt_file import read_prompt
@@ -14,7 +18,7 @@ def register(commands: Subcommands) -> None:
     parser.add_argument("--tokenizer", required=True, metavar="MODEL", help="a Hugging Face name or a folder")
     parser.add_argument("--tenant", default="default", help="whose group and private chunks count too")
     parser.add_argument("--full", action="store_true", help="don't abridge long shared parts")
-    parser.add_argument("--json", action="store_true", help="print the cord as JSON")
+    parser.add_argument("--json", action="store_true", help="print the cord and the predictions as JSON")
     add_db(parser)
     parser.set_defaults(run=run)
 
@@ -24,10 +28,13 @@ def run(options: argparse.Namespace) -> None:
     with open_vocabulary(options) as vocabulary:
         planner = Planner(vocabulary, options.tokenizer, history_tokens=0)
         cord = planner.plan(prompt, tenant=options.tenant, tools=tools)
-        names = {s.chunk: vocabulary.get(s.chunk).name or s.chunk[:12] for s in cord.segments if s.chunk}
+        forecast = planner.predict(cord, tenant=options.tenant)
+        named = [s.chunk for s in cord.segments if s.chunk] + [p.chunk for p in (*forecast.next, *forecast.together)]
+        names = {chunk: vocabulary.get(chunk).name or chunk[:12] for chunk in named}
+        unused_classifiers = planner._predictor.table(planner._catalog.listing()).foreign_classifiers
         is_empty = len(vocabulary) == 0
     if options.json:
-        print(cord.to_json())
+        print(json.dumps(cord.to_dict() | forecast.to_dict()))
         return
     out = terminal.console()
     out.print(terminal.coloured_prompt(cord, names, planner.decode, options.full), soft_wrap=True, end="\n\n")
@@ -40,3 +47,19 @@ def run(options: argparse.Namespace) -> None:
     out.print(f"\n{shared:,} of {len(cord.tokens):,} tokens are shared ({100 * shared // len(cord.tokens)}%).")
     if is_empty:
         out.print("The vocabulary is empty: publish text with `dedup vocab add`.")
+    _print_forecast(out, forecast, names)
+    if unused_classifiers:
+        out.print("Predictions from text that were learned with another tokenizer are left out.", style="dim")
+
+
+def _print_forecast(out: Console, forecast: Forecast, names: Mapping[str, str]) -> None:
+    rows = [
+        (when, f"{probability:.0%}", names[chunk], chunk[:12], source)
+        for when, predictions in (("in the next request", forecast.next), ("with such a prompt", forecast.together))
+        for chunk, probability, source in predictions
+    ]
+    if rows:
+        out.print("", terminal.table(("predicted", ">probability", "chunk", "ID", "by"), rows))
+    if forecast.kinds:
+        kinds = ", ".join(f"{kind} {probability:.0%}" for kind, probability in forecast.kinds.items())
+        out.print(f"\nText that comes with these chunks: {kinds}.")

@@ -13,6 +13,7 @@ from jinja2 import Environment, StrictUndefined
 
 from dedup.corpus.analysis import Analysis
 from dedup.corpus.report import words
+from dedup.corpus.report.arcs import arc_chart
 from dedup.corpus.report.chart import curve_chart
 from dedup.errors import DedupError
 from dedup.exchange import FORMAT_VERSION
@@ -59,17 +60,21 @@ def page(analysis: Analysis) -> str:
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.filters.update(number="{:,}".format, share="{:.1%}".format, size=words.size, money=words.money)
     template = environment.from_string((Path(__file__).parent / "report.html").read_text(encoding="utf-8"))
-    chart = curve_chart(analysis.report["curve"])
-    return template.render(r=analysis.report, candidates=analysis.candidates, chart=chart, words=words)
+    chart, arcs = curve_chart(analysis.report["curve"]), arc_chart(analysis.report["predictions"])
+    return template.render(r=analysis.report, candidates=analysis.candidates, chart=chart, arcs=arcs, words=words)
 
 
 def _entries(analysis: Analysis) -> Iterator[dict[str, Any]]:
+    learned = {chunk: {"predictions": entry.model_dump()} for chunk, entry in analysis.learned.items()}
     for candidate in analysis.candidates:
         if candidate.status != "published":
             template = analysis.template if candidate.opening and candidate.role != "unknown" else None
             fields = asdict(candidate)
-            text = fields.pop("text")  # Last, so that a line starts with what a reader decides by.
-            yield {"version": FORMAT_VERSION, **fields, "scope": PUBLIC, "template": template, "text": text}
+            text = fields.pop("text")  # Late, so that a line starts with what a reader decides by.
+            entry = {"version": FORMAT_VERSION, **fields, "scope": PUBLIC, "template": template, "text": text}
+            yield entry | learned.pop(candidate.id, {})
+    for chunk_id, predictions in learned.items():
+        yield {"version": FORMAT_VERSION, "id": chunk_id, "status": "published", **predictions}
     for chunk in analysis.unused:
         yield {"version": FORMAT_VERSION, "id": chunk.id, "name": chunk.name, "status": "unused"}
 

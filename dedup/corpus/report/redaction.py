@@ -18,4 +18,5 @@ def redacted(analysis: Analysis) -> Analysis:
     for bad in report["reading"]["bad"]:
         bad["reason"] = bad["reason"].partition(":")[0]  # A template's own message may quote the prompt.
     report["redacted"] = True
-    return replace(analysis, report=report, candidates=[replace(c, text="") for c in analysis.candidates])
+    candidates = [replace(candidate, text="") for candidate in analysis.candidates]
+    return replace(analysis, report=report, candidates=candidates, learned={})

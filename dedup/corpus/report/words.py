@@ -1,5 +1,7 @@
 """How a report words its figures, in the terminal and on the page."""
 
+from typing import Any
+
 POLICY_NAMES = {
     "isolated_prefix": "isolated prefix cache",
     "pooled_prefix": "pooled prefix cache (leaks)",
@@ -40,6 +42,20 @@ def money(amount: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def prediction_note(predictions: dict[str, Any]) -> str:
+    note = (
+        f"Learned predictions for {counted(predictions['chunks'], 'chunk')}: {counted(predictions['pairs'], 'pair')} "
+        f"and {counted(predictions['classifiers'], 'text classifier')}."
+    )
+    if trial := predictions["held_out"]:
+        note += (
+            f" For {counted(trial['tenants'], 'tenant')} left out of a trial, {trial['guesses']} guesses held "
+            f"{trial['recall']['pairs']:.0%} of the next request's chunks; "
+            f"the {trial['guesses']} most popular held {trial['recall']['popularity']:.0%}."
+        )
+    return note
 
 
 def cost_note(price: float, requests: int) -> str:

@@ -1,6 +1,6 @@
 """`POST /v1/plan`"""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import orjson
 from aiohttp import web
@@ -8,11 +8,12 @@ from pydantic import BaseModel, Field, SkipValidation
 
 from dedup import Cord, Planner
 from dedup.cord import FORMAT_VERSION
+from dedup.prediction.forecast import Source
 from service.http.body import read_json, validated
 from service.http.caller import Caller
 from service.http.errors import ApiError
 from service.http.normalise import normalised_tools
-from service.http.openapi import INTEGER, OPTIONAL_STRING, STRING, array, operation, record
+from service.http.openapi import INTEGER, NUMBER, OPTIONAL_STRING, STRING, array, operation, record
 from service.http.state import CALLER, STATE
 
 routes = web.RouteTableDef()
@@ -35,7 +36,8 @@ async def plan(request: web.Request) -> web.Response:
     state, caller = request.app[STATE], request[CALLER]
     with state.admit(caller):
         body = await read_json(request)
-        cord, written = await state.workers.run(caller.tenant, lambda: _plan(state.planner, caller, body))
+        planner = state.planner_for(body.get("model"))
+        cord, written = await state.workers.run(caller.tenant, lambda: _plan(planner, caller, body))
     state.metrics.record_plan(caller.tenant, cord)
     return web.Response(body=written, content_type="application/json")
 
@@ -45,15 +47,17 @@ def _plan(planner: Planner, caller: Caller, body: dict[str, Any]) -> tuple[Cord,
     if "system" in body:  # Ignoring it would plan another prompt than the model will see.
         raise ApiError(400, "system is not supported here: give it as the first of the messages", param="system")
     tools = normalised_tools(fields.tools) if policy.normalise else fields.tools
-    cord = planner.plan(
-        _prompt(fields), tenant=caller.tenant, tools=tools, salt=caller.salt(body), keep=policy.retention_seconds != 0
-    )
+    prompt, salt, keep = _prompt(fields), caller.salt(body), policy.retention_seconds != 0
+    profile = policy.profile and keep
+    cord = planner.plan(prompt, tenant=caller.tenant, tools=tools, salt=salt, keep=keep, profile=profile)
+    forecast = planner.predict(cord, tenant=caller.tenant, salt=salt, profile=profile)
     # `cord.to_json()`, without making a Python object of each token.
     document = {
         "version": FORMAT_VERSION,
         "tokenizer": cord.tokenizer,
         "tokens": cord.tokens,
         "segments": cord.segments,
+        **forecast.to_dict(),
     }
     return cord, orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)
 
@@ -73,5 +77,17 @@ def _prompt(fields: PlanRequest) -> Any:
 
 
 _SEGMENT = record(start=INTEGER, stop=INTEGER, chunk=OPTIONAL_STRING, offset=INTEGER)
-_CORD = record(version=INTEGER, tokenizer=STRING, tokens=array(INTEGER), segments=array(_SEGMENT))
-PATHS = {"/v1/plan": {"post": operation("Plan a prompt into a cord.", _CORD, body=PlanRequest)}}
+_PREDICTION = record(
+    chunk=STRING, probability=NUMBER, when={"enum": ["next", "together"]}, source={"enum": list(get_args(Source))}
+)
+_CORD = record(
+    version=INTEGER,
+    tokenizer=STRING,
+    tokens=array(INTEGER),
+    segments=array(_SEGMENT),
+    predictions=array(_PREDICTION),
+    text_kinds=array(record(kind=STRING, probability=NUMBER)),
+)
+PATHS = {
+    "/v1/plan": {"post": operation("Plan a prompt into a cord, and predict what comes next.", _CORD, body=PlanRequest)}
+}

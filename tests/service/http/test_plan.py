@@ -7,6 +7,7 @@ from tests.service.http.support import User
 from tests.support import data_rows, ids, numerals, text
 
 PROMPT = ids(1, 100)
+NO_PREDICTIONS = {"predictions": [], "text_kinds": []}
 
 
 async def test_each_kind_of_prompt_gets_the_cord_of_the_library(serve, db):
@@ -17,7 +18,7 @@ async def test_each_kind_of_prompt_gets_the_cord_of_the_library(serve, db):
         messages = [{"role": "user", "content": text(PROMPT)}]
         for field, prompt in (("prompt", [7, *PROMPT]), ("prompt", text([7, *PROMPT])), ("messages", messages)):
             cord = await user.call("POST", "/v1/plan", model="ignored", **{field: prompt})
-            assert cord == planner.plan(prompt, tenant="local").to_dict()
+            assert cord == planner.plan(prompt, tenant="local").to_dict() | NO_PREDICTIONS
             assert Cord.from_json(cord).segments[1].chunk == chunk
 
 
@@ -72,4 +73,4 @@ async def test_real_agent_requests_are_planned(serve, smol):
     user, planner = User(await serve(planner_tokenizer=tokenizer)), Planner(Vocabulary(), tokenizer)
     for row in data_rows("traffic/support-agent.jsonl.xz")[:20]:
         expected = planner.plan(row["messages"], tenant="local", tools=row.get("tools"))
-        assert await user.call("POST", "/v1/plan", **row) == expected.to_dict()
+        assert await user.call("POST", "/v1/plan", **row) == expected.to_dict() | NO_PREDICTIONS
