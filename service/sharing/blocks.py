@@ -17,6 +17,7 @@ MAX_BYTES = 2**28
 _PREFIX = f"dedup:blocks:{FORMAT_VERSION}:"
 _CHECKSUM_BYTES = 16
 _PAUSE_SECONDS = 1
+_SCANNED_AT_ONCE = 1000
 _log = logging.getLogger(__name__)
 
 
@@ -60,6 +61,10 @@ class Blocks:
         """Whether they are known to be gone. If not, try again later."""
         return not keys or self._try(lambda: self._link.client.unlink(*(_PREFIX + key for key in keys))) is not None
 
+    def delete_under(self, *folders: str) -> bool:
+        """As `delete`, for every key of the form FOLDER/NAME, whoever put it. It walks all of the server's keys."""
+        return not folders or self._try(lambda: self._sweep({(_PREFIX + name).encode() for name in folders})) is True
+
     def close(self) -> None:
         self._link.close()
 
@@ -68,6 +73,12 @@ class Blocks:
             return self._link.client.set(_PREFIX + key, _checksum(key, data) + data, ex=self._lifetime)
         except OutOfMemoryError:  # No reason to stop reading from it.
             return False
+
+    def _sweep(self, folders: set[bytes]) -> bool:
+        keys = self._link.client.scan_iter(f"{_PREFIX}*/*", count=_SCANNED_AT_ONCE)
+        if doomed := [key for key in keys if key.rpartition(b"/")[0] in folders]:
+            self._link.client.unlink(*doomed)
+        return True
 
     def _try(self, command: Callable[[], Any]) -> Any:
         paused_until = self._paused_until

@@ -24,6 +24,16 @@ def test_one_replica_gets_what_another_put(server, blocks):
     assert [blocks.get(key) for key in "ab"] == [None, b""]
 
 
+def test_a_folder_is_deleted_whole_and_alone(server, blocks):
+    keys = "a/1", "a/2", "ab/1", "a", "b/1"
+    for key in keys:
+        blocks.put(key, b"x")
+    assert blocks.delete_under("a", "*")
+    assert [key for key in keys if blocks.get(key)] == ["ab/1", "a", "b/1"]
+    with server.away():
+        assert not blocks.delete_under("b")
+
+
 def test_a_block_expires_unless_it_is_used(server, blocks):
     blocks.put("a", DATA)
     assert 50 < server.client.ttl("dedup:blocks:1:a") <= 100
