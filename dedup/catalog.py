@@ -24,15 +24,17 @@ class Catalog:
         self._header = header
         self._listing = vocabulary._listing(None)
         self._scopes: dict[str, _ScopeIndex] = {}
+        self._lock = threading.Lock()
 
     def listing(self) -> Listing:
         """The vocabulary's current state: the same object for as long as nothing changes."""
-        known = self._listing
-        listing = self._vocabulary._listing(known)
-        if listing is not known:
-            self._listing = listing
-            for scope in set(self._scopes) - listing.chunks.keys():
-                self._scopes.pop(scope, None)
+        while (listing := self._vocabulary._listing(known := self._listing)) is not known:
+            with self._lock:
+                if self._listing is known:  # Otherwise another thread was first, and its listing may be the newer.
+                    self._listing = listing
+                    for scope in set(self._scopes) - listing.chunks.keys():
+                        del self._scopes[scope]
+                    break
         return listing
 
     def for_tenant(self, tenant: str, wait: bool = False) -> Published:
@@ -45,7 +47,7 @@ class Catalog:
         for scope in scopes:
             if live := listing.chunks.get(scope):
                 index = self._scopes.get(scope) or self._scopes.setdefault(
-                    scope, _ScopeIndex(scope, self._vocabulary, self._tokenise)
+                    scope, _ScopeIndex(scope, self._vocabulary, self.listing, self._tokenise)
                 )
                 layers += [LiveLayer(layer, live) for layer in index.layers(live, wait) if layer.chunks]
         return Published(tuple(layers))
@@ -67,25 +69,34 @@ class _ScopeIndex:
     """
 
     def __init__(
-        self, scope: str, vocabulary: Vocabulary, tokenise: Callable[[str, dict[ChunkKey, str]], list[PublishedChunk]]
+        self,
+        scope: str,
+        vocabulary: Vocabulary,
+        listing: Callable[[], Listing],
+        tokenise: Callable[[str, dict[ChunkKey, str]], list[PublishedChunk]],
     ) -> None:
         self._scope = scope
         self._vocabulary = vocabulary
+        self._listing = listing
         self._tokenise = tokenise
         self._layers = (Layer(), Layer())
         self._indexed: frozenset[ChunkKey] | None = None
         self._lock = threading.Lock()
         self._merger: threading.Thread | None = None
 
-    def layers(self, live: frozenset[ChunkKey], wait: bool) -> tuple[Layer, Layer]:
-        while self._indexed is not live and (wait or self._indexed is None or not self._lock.locked()):
+    def layers(self, wanted: frozenset[ChunkKey], wait: bool) -> tuple[Layer, Layer]:
+        """The index only moves forward: it catches up with the vocabulary, since `wanted` may be out of date."""
+        while self._indexed is not wanted and (wait or self._indexed is None or not self._lock.locked()):
             # Read before locking: a thread in a transaction may be waiting for this lock.
-            layers = self._layers
+            layers, indexed = self._layers, self._indexed
+            live = self._listing().chunks.get(self._scope, frozenset())
             missing = live.difference(*(layer.chunks for layer in layers))
             texts = self._vocabulary._texts(missing)
+            if removed := missing.difference(texts):  # They must not count as indexed, in case they come back.
+                live -= removed
             with self._lock:
-                if self._layers is layers:
-                    if self._indexed != live:
+                if self._layers is layers and self._indexed is indexed:
+                    if indexed != live:
                         self._catch_up(live, texts)
                     self._indexed = live
                     return self._layers

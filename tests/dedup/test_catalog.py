@@ -3,6 +3,7 @@
 import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 
@@ -86,6 +87,75 @@ def test_plans_go_on_while_another_thread_indexes_and_a_removed_chunk_is_gone_at
         assert indexing.result() == [added]
 
 
+@contextmanager
+def paused(monkeypatch, vocabulary, method, call):
+    """Runs `call` in a thread that stands still, for the block, just after its first use of a method."""
+    arrived, release, original = threading.Event(), threading.Event(), getattr(vocabulary, method)
+
+    def pausing(*arguments):
+        result = original(*arguments)
+        if not arrived.is_set():
+            arrived.set()
+            release.wait(30)
+        return result
+
+    monkeypatch.setattr(vocabulary, method, pausing)
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(call)
+        try:
+            assert arrived.wait(30)
+            yield
+        finally:
+            release.set()
+        running.result()
+
+
+def matched_without_indexing(planner, tokens):
+    """As a request is answered while another thread holds the index."""
+    with planner._catalog._scopes["public"]._lock:
+        return matched(planner, tokens)
+
+
+def test_an_older_listing_does_not_roll_the_index_back():
+    vocabulary = Vocabulary()
+    first, planner = vocabulary.publish(text(ids(1, 100))), planner_of(vocabulary)
+    older = planner._catalog.listing()
+    second = vocabulary.publish(text(ids(2, 100)))
+    assert matched(planner, ids(2, 100)) == [second]
+    assert [chunk.id for chunk in planner._catalog.for_scopes(["public"], older, wait=True)] == [first]
+    assert matched_without_indexing(planner, ids(2, 100)) == [second]
+
+
+@pytest.mark.parametrize("method", ["_listing", "_texts"])
+def test_a_thread_that_is_overtaken_undoes_nothing(monkeypatch, method):
+    vocabulary = Vocabulary()
+    vocabulary.publish(text(ids(1, 100)))
+    planner = planner_of(vocabulary)
+    matched(planner, [1])
+    vocabulary.publish(text(ids(2, 100)))
+    with paused(monkeypatch, vocabulary, method, lambda: matched(planner, [1])):
+        newest = vocabulary.publish(text(ids(3, 100)))
+        assert matched(planner, ids(3, 100)) == [newest]
+        listing = planner._catalog.listing()
+    assert planner._catalog.listing() is listing
+    assert matched_without_indexing(planner, ids(3, 100)) == [newest]
+
+
+def test_a_chunk_that_is_removed_while_it_is_indexed_matches_when_it_is_published_again(monkeypatch):
+    vocabulary = Vocabulary()
+    chunk, planner = vocabulary.publish(text(ids(1, 100))), planner_of(vocabulary)
+
+    def too_late(keys):
+        monkeypatch.undo()
+        vocabulary.remove(chunk)
+        return vocabulary._texts(keys)
+
+    monkeypatch.setattr(vocabulary, "_texts", too_late)
+    assert matched(planner, ids(1, 100)) == []
+    vocabulary.publish(text(ids(1, 100)))
+    assert matched(planner, ids(1, 100)) == [chunk]
+
+
 def test_a_hundred_rebuilds_beside_a_searching_thread_stay_correct_and_leave_nothing_behind():
     vocabulary = Vocabulary()
     steady, *_ = vocabulary.publish_many(text(ids(seed, 100)) for seed in range(10))
@@ -105,11 +175,13 @@ def test_a_hundred_rebuilds_beside_a_searching_thread_stay_correct_and_leave_not
     before = layers()
     with ThreadPoolExecutor() as pool:
         searching = pool.submit(search)
-        for seed in range(100, 200):
-            newest = vocabulary.publish(text(ids(seed, 500)), "rolling", replace=True)
-            planner._catalog.for_tenant("a", wait=True)
-            assert matched(planner, ids(seed - 1, 500) + ids(seed, 500)) == [newest]
-        stop.set()
+        try:
+            for seed in range(100, 200):
+                newest = vocabulary.publish(text(ids(seed, 500)), "rolling", replace=True)
+                planner._catalog.for_tenant("a", wait=True)
+                assert matched(planner, ids(seed - 1, 500) + ids(seed, 500)) == [newest]
+        finally:
+            stop.set()  # Or a failure would wait for the searching thread for ever.
         assert searching.result() == {(steady,)}
     finish_merging(planner)
     assert layers() <= before + 2
