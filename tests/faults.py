@@ -11,6 +11,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 ISOLATION, MACHINE = "tests/gpu/test_isolation.py", "tests/gpu/test_state_machine.py"
+TIERS = "tests/gpu/test_tiers.py"
 WORLDS = "tests/service/test_non_interference.py"
 BITS = "tests/gpu/test_reproducibility.py::test_at_other_thread_counts"
 RUNS = (
@@ -170,6 +171,35 @@ FAULTS = [
         "return _gated(x, -x)",
         "return torch.nn.functional.silu(x)",
         BITS,
+    ),
+    Fault("a page found without its owner", "gpu/tiers/pages.py", "scope=owner.scope, kind", "scope='', kind", TIERS),
+    Fault(
+        "private blocks on disk unasked",
+        "gpu/tiers/storage.py",
+        "(self._private_on_disk or not owner.is_private)",
+        "True",
+        TIERS,
+    ),
+    Fault(
+        "erasure that stops at the pool",
+        "gpu/engine.py",
+        "self._storage.forget(tenant)\n",
+        "pass\n",
+        TIERS,
+    ),
+    Fault(
+        "a file read without its checksum",
+        "gpu/tiers/files.py",
+        "if checksum != _checksum(_about(fingerprint, page), kv):",
+        "if False:",
+        "tests/gpu/test_disk.py",
+    ),
+    Fault(
+        "speculation that does not give way",
+        "gpu/speculation.py",
+        "if self._is_wanted():",
+        "if False:",
+        "tests/gpu/test_speculation.py",
     ),
 ]
 
