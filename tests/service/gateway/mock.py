@@ -126,9 +126,10 @@ class Mock:
         return len(words), longest // 16 * 16
 
     def _response(self, body, usage):
-        head = {"id": f"resp_{secrets.token_hex(8)}", "object": "response"}
+        head = {"id": f"resp_{secrets.token_hex(8)}", "object": "response", "created_at": 1, "output": []}
         head["previous_response_id"] = body.get("previous_response_id")
         said = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": REPLY}]}
+        usage["total_tokens"] = usage["input_tokens"] + usage["output_tokens"]
         whole = self.stored[head["id"]] = {**head, "output": [said], "usage": usage}
         deltas = [{"type": "response.output_text.delta", "delta": piece} for piece in PIECES]
         data = [{"type": "response.created", "response": head}, *deltas]
