@@ -56,6 +56,12 @@ class Follower:
         self._vocabulary.close()
 
     def _follow(self) -> None:
+        try:
+            self._poll()
+        finally:  # No removal would be noticed from here on.
+            self.openings = Openings((), {}, self._block_size, self._capacity)
+
+    def _poll(self) -> None:
         has_failed = False
         while not self._stopping.wait(POLL_SECONDS):
             try:

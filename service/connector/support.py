@@ -18,6 +18,8 @@ def why_unsupported(config: Any, cache: Any) -> str | None:
         return "its cache has pages of an unknown kind"
     if config.model_config.runner_type != "generate" or config.model_config.is_diffusion:
         return "it doesn't generate from left to right"
+    if not config.cache_config.enable_prefix_caching:  # vLLM turns it off where a prefix's KV depends on what follows.
+        return "its prefix caching is off"
     if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
         return "it spreads a block's tokens over ranks"
     if drafts is not None and drafts.method not in _DRAFTS_WITHOUT_KV:

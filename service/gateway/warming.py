@@ -126,13 +126,16 @@ class Warmer:
         # After the last removal too: an idle engine frees nothing until it takes a step.
         if entries or warmth.holds_any:
             await warmth.probe()
-        for entry in entries:
+        for index, entry in enumerate(entries):
             if entries is not self._entries:
                 return
             if warmth.lacks(entry):
                 if warmth.shares and entry.scope == PUBLIC:
                     await self._let_one_build(warmth, entry)
                 await warmth.warm(entry)
+            if warmth.is_full_at(entry):
+                warmth.leave_out(entries[index:])  # They get memory in this order, so none fits behind it.
+                break
         warmth.finish_round()
 
     async def _let_one_build(self, warmth: Warmth, entry: Entry) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
-from typing import Any
+from typing import Any, Literal
 
 from dedup import PromptError, Vocabulary
 from dedup.text.encoder import PromptEncoder
@@ -53,6 +53,9 @@ class Warmth:
     def lacks(self, entry: Entry) -> bool:
         return entry not in self._outcomes and entry not in self._unknown
 
+    def is_full_at(self, entry: Entry) -> bool:
+        return self._outcomes.get(entry) == "full"
+
     def doubt(self) -> None:
         self._epoch = self._same_template = None
         self.wake.set()
@@ -76,11 +79,11 @@ class Warmth:
             if self._epoch is None:
                 await self._send(_PROBE)
             if self.lacks(entry):
-                outcome = "full" if self._is_full() else await self._warm(entry)
-                if outcome == "unpublished":
-                    self._unknown.add(entry)
-                else:
-                    self._outcomes[entry] = outcome
+                await self._warm(entry)
+
+    def leave_out(self, entries: list[Entry]) -> None:
+        for entry in filter(self.lacks, entries):
+            self._outcomes[entry] = "full"
 
     def finish_round(self) -> None:
         if self._unknown:
@@ -105,11 +108,23 @@ class Warmth:
     def _outcomes(self) -> dict[Entry, str]:
         return self._by_epoch.get(self._epoch, {})
 
-    def _is_full(self) -> bool:
-        """Chunks are warmed in the order in which they get memory, so none fits behind one that didn't."""
-        return next(reversed(self._outcomes.values()), None) == "full"
+    async def _warm(self, entry: Entry) -> None:
+        tokens = await self._checked_tokens(entry)
+        if isinstance(tokens, str):
+            self._outcomes[entry] = tokens
+            return
+        receipt = await self._send(tokens[: self.context - 1] if self.context else tokens)
+        # Before the next request, whose answer may be of an epoch that has lost these blocks.
+        if receipt.outcome == "unpublished":
+            self._unknown.add(entry)
+        else:
+            self._outcomes[entry] = receipt.outcome
+        if receipt.outcome == "full":
+            self._warn(f"has no room for all of the chunk {entry.id[:12]} or for later ones: raise memory_bytes")
+        if receipt.shares and receipt.built_tokens:
+            await self._send(_PROBE)  # Answered once the new blocks are in the fleet's store.
 
-    async def _warm(self, entry: Entry) -> str:
+    async def _checked_tokens(self, entry: Entry) -> list[int] | Literal["mismatched", "too_short"]:
         try:
             text, tokens = await asyncio.to_thread(self._built_form, entry)
         except PromptError:
@@ -119,12 +134,7 @@ class Warmth:
         if await self.client.tokens_of(text) != tokens:
             self._warn(f"has other token IDs for the chunk {entry.id[:12]}, which is not warmed: check the tokenizer")
             return "mismatched"
-        receipt = await self._send(tokens[: self.context - 1] if self.context else tokens)
-        if receipt.shares and receipt.built_tokens:
-            await self._send(_PROBE)  # Answered once the new blocks are in the fleet's store.
-        if receipt.outcome == "full":
-            self._warn(f"has no room for all of the chunk {entry.id[:12]} or for later ones: raise memory_bytes")
-        return receipt.outcome
+        return tokens
 
     def _built_form(self, entry: Entry) -> tuple[str, list[int]]:
         text = entry.built_text(self._vocabulary, self._encoder.template.header)

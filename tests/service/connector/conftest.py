@@ -7,6 +7,7 @@ from transformers import LlamaConfig
 
 from dedup import Vocabulary
 from service.gateway.salts import Salts
+from tests.service.sharing.support import Server
 from tests.support import ID_COUNT, numerals
 
 VLLM_ENVIRONMENT = {
@@ -39,6 +40,12 @@ def vllm_config(model_folder):
         from tests.service.connector.engine import base_config
 
         yield base_config(model_folder)
+
+
+@pytest.fixture
+def server(vllm_config, tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("server")) as server:
+        yield server
 
 
 @pytest.fixture

@@ -1,3 +1,5 @@
+import torch
+
 from tests.support import ids, text
 
 OPENING = ids(1, 150)  # Nine whole blocks of 16, and six tokens.
@@ -8,3 +10,7 @@ BLOCK_BYTES = 2048  # Of the stand-in model.
 
 def publish(vocabulary, tokens=OPENING, **details):
     return vocabulary.publish(text(tokens), opening=True, **details)
+
+
+def out_of_memory(*_):
+    raise torch.OutOfMemoryError("no room")

@@ -6,11 +6,7 @@ import pytest
 import torch
 
 from dedup import DedupError, Vocabulary
-from tests.service.connector.support import OPENING, PRIVATE, WHOLE, publish
-
-
-def out_of_memory(*_):
-    raise torch.OutOfMemoryError("no room")
+from tests.service.connector.support import OPENING, PRIVATE, WHOLE, out_of_memory, publish
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -75,14 +71,14 @@ def test_a_file_that_is_being_written_stalls_no_step(start, vocabulary, salts, m
     assert reply.cached == WHOLE
 
 
-def test_media_and_embeddings_neither_get_nor_give_blocks(start, vocabulary):
+def test_media_and_embeddings_neither_get_nor_give_blocks(start, vocabulary, salts):
     from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
     engine = start()
     publish(vocabulary)
     image = MultiModalFeatureSpec(None, "image", "a picture", PlaceholderRange(offset=4, length=8))
     embeddings = {"prompt_embeds": torch.zeros(150, 16), "prompt_is_token_ids": [False] + [True] * 149}
-    assert engine.warm(OPENING, **embeddings).receipt.outcome == "bypassed"
+    assert engine.send(OPENING, salts.for_warm_up(), **embeddings).receipt.outcome == "bypassed"
     assert engine.stores() == [{}]
     engine.warm(OPENING)
 
@@ -109,6 +105,7 @@ def test_a_hybrid_cache_is_bypassed(start, vocabulary):
         (lambda config: setattr(config, "speculative_config", SimpleNamespace(method="eagle")), "draft"),
         (lambda config: setattr(config.parallel_config, "decode_context_parallel_size", 2), "ranks"),
         (lambda config: setattr(config.model_config, "runner_type", "pooling"), "left to right"),
+        (lambda config: setattr(config.cache_config, "enable_prefix_caching", False), "prefix caching is off"),
     ],
 )
 def test_other_engines_are_bypassed_by_name(vllm_config, change, cause):

@@ -10,13 +10,7 @@ import torch
 from service.sharing.blocks import Blocks
 from service.sharing.mirror import Mirror
 from tests.service.connector.support import OPENING, PRIVATE, WHOLE, publish
-from tests.service.sharing.support import Server, wait_until
-
-
-@pytest.fixture
-def server(vllm_config, tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("server")) as server:
-        yield server
+from tests.service.sharing.support import wait_until
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.service.connector.support import BLOCK_BYTES, OPENING, PRIVATE, WHOLE, publish
+from tests.service.connector.support import BLOCK_BYTES, OPENING, PRIVATE, WHOLE, out_of_memory, publish
 from tests.service.sharing.support import wait_until
 from tests.support import HEADER, ids, text
 
@@ -26,6 +26,18 @@ def test_the_thread_notices_a_removal_by_itself(start, vocabulary):
     assert len(follower.openings.blocks) == 9
     vocabulary.remove(chunk)
     wait_until(lambda: not follower.openings.blocks)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_nothing_is_supplied_once_removals_can_no_longer_be_noticed(start, vocabulary, monkeypatch):
+    engine = start()
+    publish(vocabulary)
+    engine.warm(OPENING)
+    follower = engine.supplier.follower
+    with monkeypatch.context() as patch:
+        patch.setattr(follower, "refresh", out_of_memory)
+        wait_until(lambda: not follower._thread.is_alive())
+    assert engine.ask("acme", OPENING).cached == 0
 
 
 def test_blocks_that_another_chunk_holds_too_stay(start, vocabulary):

@@ -1,0 +1,195 @@
+"""Opt-in: SmolLM2 on a real vLLM, behind `dedup serve --backend`. It takes minutes, and prints its figures."""
+
+import json
+import os
+import secrets
+import shlex
+import signal
+import socket
+import statistics
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import requests
+
+from tests.service.connector.conftest import VLLM_ENVIRONMENT
+from tests.service.http.support import running
+from tests.support import SMOL
+
+COMMAND = os.environ.get("CONNECTOR_TEST_VLLM", "")
+ROOT = Path(__file__).parents[3]
+BLOCK = 32
+PATIENCE = 900
+FLAGS = f"--host 127.0.0.1 --dtype float32 --max-model-len 1024 --block-size {BLOCK} --enable-prompt-tokens-details"
+RULES = " ".join(
+    f"Rule {n}: tell a traveller who asks about platform {n} to take staircase {n + 20}." for n in range(24)
+)
+SYSTEM = {"role": "system", "content": f"You are the help desk of a railway station. {RULES}"}
+PRIVATE = "I am Ada Quill, and my booking code is 7731. " + "I have a suitcase, a bicycle and a small dog with me. " * 6
+QUESTIONS = [f"{PRIVATE}How do I get to platform {n}?" for n in (3, 11, 17, 8, 20)]
+
+pytestmark = [
+    pytest.mark.skipif(not COMMAND, reason="needs the command `vllm serve`, and any flags, in CONNECTOR_TEST_VLLM"),
+    pytest.mark.timeout(6 * PATIENCE),
+]
+
+
+class Answer(NamedTuple):
+    text: str
+    logprobs: list[float]
+    prompt_tokens: int
+    cached: int
+    first_token_seconds: float
+
+
+def ask(url, question, key="none", **fields):
+    body = {"model": SMOL, "messages": [SYSTEM, {"role": "user", "content": question}], "max_tokens": 12, **fields}
+    body |= {"temperature": 0, "logprobs": True, "stream": True, "stream_options": {"include_usage": True}}
+    headers, events, started = {"Authorization": f"Bearer {key}"}, [], time.perf_counter()
+    with requests.post(
+        f"{url}/v1/chat/completions", json=body, headers=headers, stream=True, timeout=PATIENCE
+    ) as reply:
+        assert reply.ok, reply.text
+        for line in reply.iter_lines(chunk_size=None):
+            if line.startswith(b"data: {"):
+                events.append((time.perf_counter() - started, json.loads(line.removeprefix(b"data: "))))
+    said = [(at, choice) for at, event in events for choice in event["choices"] if choice.get("logprobs")]
+    usage = events[-1][1]["usage"]
+    return Answer(
+        "".join(choice["delta"]["content"] for _, choice in said),
+        [token["logprob"] for _, choice in said for token in choice["logprobs"]["content"]],
+        usage["prompt_tokens"],
+        usage["prompt_tokens_details"]["cached_tokens"],
+        said[0][0],
+    )
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.5)
+
+
+@pytest.fixture
+def vllm(tmp_path, db):
+    """Starts a replica, always on the same port, and ends it as a crash would."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    url, log = f"http://127.0.0.1:{port}", tmp_path / "vllm.log"
+    transfer = {"kv_connector": "DedupConnector", "kv_connector_module_path": "service.connector", "kv_role": "kv_both"}
+    transfer["kv_connector_extra_config"] = {"db": str(db)}
+    environment = {name: VLLM_ENVIRONMENT[name] for name in ("DO_NOT_TRACK", "VLLM_NO_USAGE_STATS", "VLLM_HOST_IP")}
+    environment |= {**os.environ, "PYTHONPATH": str(ROOT)}
+
+    def is_up(process):
+        assert process.poll() is None, log.read_text()[-5000:]
+        with suppress(requests.ConnectionError):
+            return requests.get(f"{url}/health", timeout=PATIENCE).ok
+
+    @contextmanager
+    def start(with_connector):
+        command = [*shlex.split(COMMAND), "--model", SMOL, "--port", str(port), *FLAGS.split()]
+        command += ["--kv-transfer-config", json.dumps(transfer)] if with_connector else []
+        with (
+            log.open("a") as output,
+            subprocess.Popen(command, stdout=output, stderr=output, env=environment, start_new_session=True) as process,
+        ):
+            try:
+                wait_for(lambda: is_up(process))
+                yield url
+            finally:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)  # With its engine's process.
+
+    start.url = url
+    return start
+
+
+class Admin:
+    def __init__(self, url, key):
+        self._url, self._headers = url, {"Authorization": f"Bearer {key}"}
+
+    def call(self, method, path, **body):
+        reply = requests.request(method, self._url + path, headers=self._headers, json=body or None, timeout=PATIENCE)
+        assert reply.ok, reply.text
+        return reply.json()
+
+    def warming(self):
+        return next(iter(self.call("GET", "/admin/fleet")["warming"]), {})
+
+
+def audit(url, keys, folder):
+    environment = os.environ | dict(zip(("AUDIT_KEY_A", "AUDIT_KEY_B"), keys, strict=True))
+    flags = ["--trials", "20", "--prompt-tokens", "128", "--out", folder]
+    subprocess.run([sys.executable, "-m", "service", "audit", url, *flags], env=environment, cwd=ROOT, check=False)
+    (report,) = folder.glob("audit-*.json")
+    return json.loads(report.read_text())["checks"]
+
+
+def compare(answers, references):
+    """Returns the largest difference in a log-probability."""
+    assert [answer.text for answer in answers] == [reference.text for reference in references]
+    ours, theirs = ([value for one in group for value in one.logprobs] for group in (answers, references))
+    assert ours == pytest.approx(theirs, abs=1e-4)
+    return max(abs(one - other) for one, other in zip(ours, theirs, strict=True))
+
+
+def median_seconds(answers):
+    return statistics.median(answer.first_token_seconds for answer in answers)
+
+
+def test_tenants_share_the_opening_and_nothing_else(vllm, db, add_tenant, tmp_path, capsys):
+    def newcomer(question=QUESTIONS[0], **fields):
+        return ask(gateway.url, question, add_tenant(f"tenant-{secrets.token_hex(4)}"), **fields)
+
+    with vllm(with_connector=False) as url:
+        references = [ask(url, question, cache_salt=secrets.token_hex(16)) for question in QUESTIONS]
+    assert all(reference.text and not reference.cached for reference in references)
+    admin_key, acme = add_tenant("admin"), add_tenant("acme")
+
+    with running("--backend", vllm.url, "--db", db) as gateway, capsys.disabled():
+        admin = Admin(gateway.url, admin_key)
+        with vllm(with_connector=True):
+            wait_for(admin.warming)
+            unshared = [newcomer(question) for question in QUESTIONS]
+            assert [answer.cached for answer in unshared] == [0] * len(QUESTIONS)
+            chunk = admin.call("POST", "/v1/chunks", messages=[SYSTEM], scope="public")["id"]
+            wait_for(lambda: admin.warming()["chunks"] == {"held": 1} or admin.warming()["fault"])
+            warming = admin.warming()
+            assert (warming["fault"], warming["same_template"]) == (None, True)
+            opening = warming["built_tokens"]
+            length = references[0].prompt_tokens
+            assert 10 * BLOCK < opening < length - 2 * BLOCK
+
+            first, again = ask(gateway.url, QUESTIONS[0], acme), ask(gateway.url, QUESTIONS[0], acme)
+            shared = [newcomer(question) for question in QUESTIONS]
+            assert (first.cached, again.cached) == (opening, (length - 1) // BLOCK * BLOCK)
+            assert [answer.cached for answer in shared] == [opening] * len(QUESTIONS)
+            change = compare([first, again, *shared], [references[0], references[0], *references])
+            seconds = [median_seconds(answers) for answers in (unshared, shared)]
+            print(f"\n{opening} of {length} tokens cached for a new tenant, and {again.cached} for a repeat")
+            print(f"largest change in a log-probability: {change:.2g}")
+            print(f"first token: {seconds[0]:.2f} s unpublished, {seconds[1]:.2f} s published; {os.getloadavg()=}")
+
+        wait_for(lambda: not admin.warming())
+        with vllm(with_connector=True):
+            wait_for(lambda: admin.warming().get("built_tokens") == 2 * opening)
+            restarted = newcomer()
+            assert restarted.cached == opening
+            compare([restarted], references[:1])
+
+            checks = audit(gateway.url, [add_tenant("audit-a"), add_tenant("audit-b")], tmp_path / "audit")
+            statuses = {name: check["status"] for name, check in checks.items()}
+            del statuses["load"]  # It asks for the same bits in any batch, which vLLM does not promise by default.
+            assert statuses == dict.fromkeys(("usage", "timing", "canary", "context"), "pass")
+
+            assert ask(gateway.url, QUESTIONS[0], acme).cached == opening
+            admin.call("DELETE", f"/v1/chunks/{chunk}")
+            time.sleep(2)  # The time in which a change is promised to be live.
+            assert (ask(gateway.url, QUESTIONS[0], acme).cached, newcomer().cached) == (0, 0)
