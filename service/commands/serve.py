@@ -32,6 +32,10 @@ if TYPE_CHECKING:
 
 MAX_STALL = 2.5  # How much longer one tenant's prefill may make another's wait between tokens.
 _ENGINE_FLAGS = ("kv_tokens", "host_tokens", "disk", "speculation", "device", "dtype", "reproducible", "tolerance")
+_FOR_AN_ENGINE = (
+    *(flag for flag in _ENGINE_FLAGS if flag != "kv_tokens"),
+    *("cuda_graphs", "merge_seconds", "disk_bytes", "private_on_disk"),
+)
 _FLAGS = ("model", "tokenizer", "backends", "db", "host", "port", *_ENGINE_FLAGS)
 
 
@@ -83,6 +87,9 @@ def run(options: argparse.Namespace) -> None:
     with closing(Accounts(settings.db if settings.db.exists() else None)) as accounts:
         keyless = is_keyless(settings, accounts)
         _warn_of_unused_policies(settings, {LOCAL} if keyless else set(accounts.valid_keys()))
+    runs_a_model = settings.tokenizer is None and not settings.backends
+    if not runs_a_model and (unused := [name for name in _FOR_AN_ENGINE if name in settings.model_fields_set]):
+        warnings.warn(f"this server runs no model, so it ignores {', '.join(unused)}", stacklevel=1)
     with ExitStack() as stack:
         listener = stack.enter_context(server.bind(settings.host, settings.port))
         urls = ", ".join(backend.url for backend in settings.backends)
@@ -90,7 +97,7 @@ def run(options: argparse.Namespace) -> None:
             visible(f"Probing {urls}" if urls else f"Loading {settings.tokenizer or settings.model}"), file=sys.stderr
         )
         engine = None
-        if settings.tokenizer is None and not settings.backends:
+        if runs_a_model:
             engine = stack.enter_context(_engine(settings, stack.enter_context(Vocabulary(settings.db))))
         app = create_app(settings, engine)
         server.start_logging()

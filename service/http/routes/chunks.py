@@ -152,7 +152,8 @@ async def _change_residence(request: web.Request, change: "Callable[[Engine, str
     request[CALLER].require_admin("warm and pin chunks")
     engine, chunk_id = request.app[STATE].engine, request.match_info["id"]
     if engine is None:
-        raise ApiError(400, "this server runs no model, so it holds no KV: start it with --model")
+        advice = "it warms its backends by itself" if request.app[STATE].gateway else "start it with --model"
+        raise ApiError(400, f"this server runs no model, so it holds no KV: {advice}")
     built = await _with_access(request, lambda access: change(engine, access.get(chunk_id).id))
     return json_response({"id": chunk_id, "built_tokens": built or 0, "pinned": chunk_id in engine.pinned})
 

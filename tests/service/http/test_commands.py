@@ -75,3 +75,8 @@ def test_a_taken_port_is_named_before_the_model_loads(dedup):
         errors = dedup("serve", "--model", "./absent", "--port", port, "--config", "s.toml", fails=True)
     assert f"port {port}: Address already in use" in errors
     assert "a policy for 'acne', which is no tenant" in errors
+
+
+def test_a_server_without_a_model_names_the_settings_that_it_ignores(dedup):
+    errors = dedup("serve", "--tokenizer", "./absent", "--port", 0, "--speculation", 0.2, "--disk", "kv", fails=True)
+    assert "it ignores disk, speculation" in errors
