@@ -4,6 +4,7 @@ import pytest
 
 from tests.service.gateway.mock import Mock
 from tests.service.gateway.support import Scene
+from tests.service.http.support import PATIENCE
 
 
 @pytest.fixture
@@ -20,12 +21,13 @@ def start_mock(aiohttp_server):
 def gateway(start_mock, serve, add_tenant):
     """A gateway before some mocks. `backend` goes into each one's table. Health is checked only on demand."""
     key_of = functools.cache(add_tenant)
+    patient = {"health_seconds": 3600, "plan_seconds": PATIENCE}  # So that a busy machine skips no plan.
 
     async def start(*mocks, backend=None, **settings):
         mocks = [mock if hasattr(mock, "url") else await start_mock(mock) for mock in mocks or [Mock()]]
         keys = {name: key_of(name) for name in ("a", "b", "admin")}
         backends = [{"url": mock.url, **(backend or {})} for mock in mocks]
-        scene = Scene(await serve(**{"backends": backends, "health_seconds": 3600, **settings}), keys, mocks)
+        scene = Scene(await serve(**{"backends": backends, **patient, **settings}), keys, mocks)
         scene.forget_probes()
         return scene
 

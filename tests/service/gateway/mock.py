@@ -32,6 +32,19 @@ async def open_stream(request):
     return response
 
 
+def writing(pieces, then_break=False, pause=0):
+    async def script(request, body):
+        response = await open_stream(request)
+        for piece in pieces(request.path, body) if callable(pieces) else pieces:
+            await response.write(piece)
+            await asyncio.sleep(pause)
+        if then_break:
+            request.transport.close()
+        return response
+
+    return script
+
+
 class Mock:
     """`script(request, body)`, once set, answers in its place."""
 

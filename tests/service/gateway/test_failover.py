@@ -42,6 +42,15 @@ async def test_a_conversation_stays_on_its_replica(gateway):
     assert await scene.admin.metric("routed_total", reason="conversation") == 5
 
 
+async def test_new_conversations_go_where_their_opening_is(gateway):
+    scene, system = await gateway(Mock(), Mock(), Mock(), Mock()), {"role": "system", "content": PROMPT}
+    await scene.admin.call("POST", "/v1/chunks", scope="public", messages=[system])
+    for seed, tenant in enumerate((scene.a, scene.b, scene.admin) * 2):
+        await tenant.call("POST", CHAT, messages=[system, {"role": "user", "content": text(ids(seed + 2, 5))}])
+    assert sorted(sum(seen.path == CHAT for seen in mock.seen) for mock in scene.mocks) == [0, 0, 0, 6]
+    assert await scene.admin.metric("routed_total", reason="opening") >= 3
+
+
 @pytest.mark.parametrize("fault", [drops, drops_after_headers, is_busy])
 async def test_a_failure_before_the_first_byte_is_retried_elsewhere(gateway, fault):
     scene = await gateway(Mock(), Mock())

@@ -11,7 +11,7 @@ import pytest
 
 from service.gateway.salts import Salts
 from service.settings import load_settings
-from tests.service.gateway.mock import CHAT, PATHS, REPLY, RESPONSES
+from tests.service.gateway.mock import CHAT, PATHS, REPLY, RESPONSES, Mock, writing
 from tests.service.gateway.support import Tenant, real_server
 from tests.support import ids, text
 
@@ -28,7 +28,7 @@ def test_the_gateways_settings_fit_the_hook():
 
 
 @pytest.mark.skipif(not os.environ.get("GATEWAY_TEST_LITELLM"), reason="needs litellm's path in GATEWAY_TEST_LITELLM")
-async def test_the_team_is_the_tenant_whatever_its_caller_sends(gateway, tmp_path):
+async def test_the_team_is_the_tenant_whatever_its_caller_sends(gateway, start_mock, tmp_path):
     settings = tomllib.loads((DEPLOY / "dedup.toml").read_text())
     scene = await gateway(**settings, proxy_key=PROXY_KEY)
     keys = tmp_path / "teams.json"
@@ -53,6 +53,8 @@ async def test_the_team_is_the_tenant_whatever_its_caller_sends(gateway, tmp_pat
             assert hits == [0, 0, 96], path
             assert REPLY[-1] in str(await blue.stream(path, "10", model="tiny"))
             assert tenants_seen() == ["red", "blue", "red", "blue"]
+        assert await red.hits(CHAT, text(ids(0, 100)), stream=True, model="tiny") == 96
+        assert tenants_seen() == ["red"]
 
         header = {settings["tenant_header"]: "red"}
         as_red = {"headers": header, "extra_headers": header}
@@ -60,10 +62,13 @@ async def test_the_team_is_the_tenant_whatever_its_caller_sends(gateway, tmp_pat
         claims += [{"provider_specific_header": {"custom_llm_provider": "hosted_vllm", "extra_headers": header}}]
         claims += [{"metadata": {"user_api_key_team_id": "red"}}, {"extra_headers": {"x-dedup-tenant": "red"}}]
         claims += [{"model": "absent", "fallbacks": [{"model": "tiny", **as_red}]}]
+        elsewhere = await start_mock(Mock())  # LiteLLM would take the proxy's key there.
+        claims += [{name: f"{elsewhere.url}/v1"} for name in ("api_base", "base_url")]
         for path in PATHS:
             for claim in claims:
                 await (await Tenant(proxy, "sk-blue", **header).post(path, "10", **{"model": "tiny", **claim})).read()
             assert set(tenants_seen()) == {"blue"}, path
+        assert not elsewhere.seen
 
         stored = (await red.ask(RESPONSES, "10", model="tiny"))["id"]
         await red_too.ask(RESPONSES, "11", model="tiny", previous_response_id=stored)
@@ -72,4 +77,8 @@ async def test_the_team_is_the_tenant_whatever_its_caller_sends(gateway, tmp_pat
         assert "unknown" in str(await Tenant(proxy, "sk-other").ask(CHAT, "10", 401, model="tiny"))
         assert "model's routes only" in str(await red.call("GET", "/model/info", 403))
         assert tenants_seen() == ["red", "red"]
+
+        scene.mock.script = writing(lambda *asked: scene.mock.reply(*asked)[1][:2], then_break=True, pause=0.01)
+        for path in PATHS:
+            assert "broke off" in await (await red.post(path, "10", model="tiny", stream=True)).text(), path
     assert (await Tenant(scene.client, "sk-red-1", **header).ask(CHAT, "10", 401))["code"] == "invalid_api_key"

@@ -45,7 +45,6 @@ async def test_vllm_keeps_tenants_apart_on_every_route(gateway, smol):
     """It must run with --enable-prompt-tokens-details and VLLM_ENABLE_RESPONSES_API_STORE=1."""
     scene = await gateway(SimpleNamespace(url=os.environ["GATEWAY_TEST_VLLM"], seen=[]), planner_tokenizer=smol)
     found = await described(scene)
-    print(found)
     assert (found["isolation"], found["warnings"]) == (dict.fromkeys(PATHS, "salted"), [])
     assert scene.fleet.replicas[0].found.process
     for path in PATHS:
@@ -58,12 +57,13 @@ async def test_vllm_keeps_tenants_apart_on_every_route(gateway, smol):
     first = await scene.a.ask(RESPONSES, prompt, **SHORT[RESPONSES])
     assert (await scene.a.call("GET", f"{RESPONSES}/{first['id']}"))["output"] == first["output"]
     following = {"previous_response_id": first["id"], **SHORT[RESPONSES]}
-    assert (await scene.a.ask(RESPONSES, "Go on.", **following))["usage"]["input_tokens"] > first["usage"][
-        "input_tokens"
-    ]
+    second = await scene.a.ask(RESPONSES, "Go on.", **following)
+    assert second["usage"]["input_tokens"] > first["usage"]["input_tokens"]
     assert (await scene.b.ask(RESPONSES, "Go on.", 404, **following))["code"] == "response_not_found"
     complaint = await scene.a.call("POST", CHAT, 400, temperature=0)  # It quotes the body.
     assert "d1-" not in str(complaint)
+    for unfit in ("", [-1], [49_152]):
+        await scene.a.ask(COMPLETIONS, unfit, 400, stream=True)
     await scene.a.call("DELETE", "/v1/data")
     assert await scene.a.hits(CHAT, prompt, **SHORT[CHAT]) == 0
     assert await scene.admin.metric("failures_total") == 0

@@ -20,6 +20,7 @@ from tests.service.gateway.mock import (
     Mock,
     event,
     open_stream,
+    writing,
 )
 from tests.service.gateway.support import body_for, events_in
 from tests.service.http.support import PATIENCE, until
@@ -28,19 +29,6 @@ from tests.support import ids, text
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's client, of text completions.
 PROMPT = text(ids(1, 100))
 USAGE = {"stream_options": {"include_usage": True}}
-
-
-def writing(pieces, then_break=False, pause=0):
-    async def script(request, body):
-        response = await open_stream(request)
-        for piece in pieces(request.path, body) if callable(pieces) else pieces:
-            await response.write(piece)
-            await asyncio.sleep(pause)
-        if then_break:
-            request.transport.close()
-        return response
-
-    return script
 
 
 async def texts_by_sdk(scene):
