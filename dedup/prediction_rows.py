@@ -35,6 +35,6 @@ def _within(data: str, chunks: set[str]) -> str | None:
     try:
         fields = json.loads(data)
         links = {name: {key: p for key, p in fields[name].items() if key in chunks} for name in _LINKS}
-    except (ValueError, TypeError, KeyError, AttributeError):  # A damaged row must not stand in a removal's way.
-        return None
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        return None  # A damaged row must not stand in a removal's way.
     return data if all(len(links[name]) == len(fields[name]) for name in _LINKS) else json.dumps(fields | links)

@@ -36,10 +36,14 @@ def cues(segments: Sequence[Segment]) -> tuple[str, ...]:
 
 def literal_ends(tokens: Tokens, shared: Sequence[Segment], edge: int = EDGE) -> Tokens:
     """The first and the last tokens that none of `shared` covers."""
-    is_literal = np.ones(len(tokens), dtype=np.bool_)
-    for segment in shared:
-        is_literal[segment.start : segment.stop] = False
-    literal = tokens[is_literal] if shared else tokens
+    runs, covered = [], 0
+    for start, stop in (*sorted((segment.start, segment.stop) for segment in shared), (len(tokens), len(tokens))):
+        if start - covered > 2 * edge:  # The middle of a long run is never read, so it is not copied.
+            runs += [tokens[covered : covered + edge], tokens[start - edge : start]]
+        elif start > covered:
+            runs.append(tokens[covered:start])
+        covered = max(covered, stop)
+    literal = np.concatenate([tokens[:0], *runs])
     return literal if len(literal) <= 2 * edge else np.concatenate([literal[:edge], literal[-edge:]])
 
 

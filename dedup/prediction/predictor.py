@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -35,7 +36,7 @@ class _View(NamedTuple):
     shared: list[Segment]
 
     def is_usable(self, chunk: str) -> bool:
-        return any(_holds(keys, chunk) for keys in self.scopes)
+        return any(map(_holds, self.scopes, repeat(chunk)))
 
 
 class Predictor:

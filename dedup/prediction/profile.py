@@ -4,6 +4,8 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
+import numpy as np
+
 from dedup.prediction.table import Table
 
 _DECAY = 0.95  # For each request, so that a habit fades within a few dozen.
@@ -93,15 +95,18 @@ class Profile:
 
     def _weigh_experts(self, cues: Sequence[str], came: Sequence[str], table: Table) -> None:
         """One step of online EM: each expert is credited with its part of the probability of what came."""
-        habits, (likely, _) = self._habits(cues), table.next(cues)
-        weights = self._weights(table, habits)
-        self._trust = [max(trust * _DECAY, 0.1) for trust in self._trust]
-        for chunk in came:
-            said = [likely.item(table.rows[chunk]) if chunk in table.rows else 0, *(_mean(h, chunk) for h in habits)]
-            parts = [weight * max(probability, 0) for weight, probability in zip(weights, said, strict=True)]
-            if total := sum(parts) * len(came):
-                self._trust = [trust + part / total for trust, part in zip(self._trust, parts, strict=True)]
+        (used, after), (likely, _) = self._habits(cues), table.next(cues)
+        of_table, of_used, of_after = self._weights(table, (used, after))
+        by_table = [of_table * max(likely.item(table.rows[chunk]), 0) if chunk in table.rows else 0 for chunk in came]
+        parts = np.array([by_table, _said(used, came, of_used), _said(after, came, of_after)])
+        credits = (parts / np.maximum(parts.sum(axis=0) * len(came), 1e-300)).sum(axis=1).tolist()
+        self._trust = [max(trust * _DECAY, 0.1) + credit for trust, credit in zip(self._trust, credits, strict=True)]
 
 
-def _mean(habits: Sequence[_Habit], chunk: str) -> float:
-    return sum(habit.counts.get(chunk, 0) / habit.total for habit in habits) / (len(habits) or 1)
+def _said(habits: Sequence[_Habit], chunks: Sequence[str], weight: float) -> list[float]:
+    """The habits' mean probability for each chunk, at `weight`."""
+    said = [0.0] * len(chunks)
+    for habit in habits:
+        scale, counts = weight / len(habits) / habit.total, habit.counts
+        said = [part + scale * counts.get(chunk, 0) for part, chunk in zip(said, chunks, strict=True)]
+    return said

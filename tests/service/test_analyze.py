@@ -118,7 +118,7 @@ def test_the_summary_says_what_its_figures_are_for(analyze):
     write_log(POLICY, "a")
     summary = analyze("log.jsonl", "--price", "0.3")
     assert "Cost is for 1 request, in the currency of --price: 0.3 a million tokens computed." in summary
-    assert "Only the embedded engine shares today" in summary
+    assert "Only the embedded engine blends" in summary
     assert "1 requests" not in summary
 
 

@@ -8,6 +8,9 @@ from pathlib import Path
 import pytest
 
 import corpora
+from dedup import Vocabulary
+from tests.dedup.prediction.support import TOKENS, traffic
+from tests.support import text
 
 HOSTILE = "</pre><script>document.title='taken'</script><img src=x onerror=\"document.title='taken'\">"
 
@@ -23,8 +26,8 @@ def browser():
 
 @pytest.fixture
 def show(browser, dedup, smol):
-    def open_report(*options):
-        dedup("analyze", *options, "--tokenizer", smol, "--out", "out")
+    def open_report(*options, tokenizer=smol):
+        dedup("analyze", *options, "--tokenizer", tokenizer, "--out", "out")
         page, requests = browser.new_page(), []
         page.on("request", lambda request: requests.append(request.url))
         page.goto(Path("out/report.html").resolve().as_uri())
@@ -61,8 +64,8 @@ def test_the_page_explains_its_costs_its_engines_and_a_factor_that_approval_lowe
     page, report = show("--sample", "--price", "2")
     assert report["headline"]["with_withheld"]["factor"]["blend"] < report["headline"]["factor"]["blend"]
     assert "each chunk is built once" in page.inner_text("#approval-costs")
-    assert "vLLM" not in page.inner_text("#headline")
-    assert "no connector to vLLM" in page.inner_text("#engines")
+    assert page.inner_text("#headline").count("vLLM") == 1
+    assert "vLLM shares published openings alone" in page.inner_text("#engines")
     for part in ("Cost is for 30 requests", "Cost is for 60 requests", "withholds 1 of them until approved"):
         assert part in page.inner_text("body")
 
@@ -77,3 +80,31 @@ def test_logged_text_stays_text(show):
     assert HOSTILE in page.inner_text("#sample")
     assert HOSTILE in page.inner_text("#tenants")
     assert "<b>log.jsonl, line 5" in page.inner_text("body")
+
+
+def test_the_drawing_joins_the_chunks_that_go_together_and_their_names_stay_text(show, tiny_folder, monkeypatch):
+    monkeypatch.setattr("dedup.corpus.analysis.find_licences", dict)
+    names = {key: f'{key}"></title></svg><img src=x onerror=document.title=1>{{{{7*7}}}}&lt;' for key in TOKENS}
+    Vocabulary("dedup.db").publish_many({names[key]: text(tokens) for key, tokens in TOKENS.items()})
+    Path("log.jsonl").write_text("\n".join(json.dumps({"tenant": t, "prompt": text(p)}) for t, p in traffic()))
+    page, _ = show("log.jsonl", "--db", "dedup.db", tokenizer=tiny_folder)
+    assert page.locator("script, img").count() == 0
+    assert page.title().startswith("token-dedup")
+    assert set(page.locator("#links td.name").all_text_contents()) == set(names.values())
+
+    boxes = {}
+    for row in page.locator("#company g").all():
+        label, share = (part.bounding_box() for part in row.locator("text").all())
+        assert label["x"] + label["width"] < share["x"]
+        name = row.locator("title").text_content().rpartition(", ID")[0]
+        assert name == names[name[0]]
+        boxes[name[0]] = row.locator("rect").bounding_box()
+    ends = "a => [0, a.getTotalLength()].map(at => a.getPointAtLength(at).matrixTransform(a.getScreenCTM()).y)"
+
+    def joined(arc):
+        return "".join(k for y in arc.evaluate(ends) for k, box in boxes.items() if 0 < y - box["y"] < box["height"])
+
+    assert sorted(map(joined, page.locator("#company > .next").all())) == ["AE", "BE", "CF", "DF"]
+    assert sorted(sorted(joined(arc)) for arc in page.locator("#company > .together").all()) == [["A", "B"], ["C", "D"]]
+    page.set_viewport_size({"width": 380, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 380

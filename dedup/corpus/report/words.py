@@ -11,12 +11,12 @@ POLICY_NAMES = {
 DEPLOYMENTS = {
     "isolated_prefix": "the baseline",
     "pooled_prefix": "unsafe between tenants",
-    "exact": "the embedded engine",
+    "exact": "the embedded engine, or the vLLM connector",
     "blend": "the embedded engine",
 }
 ENGINES = (
-    "Only the embedded engine shares today: no connector to vLLM or another engine exists. "
-    "The figure for exact is what an engine limited to exact prefixes could get."
+    "Only the embedded engine blends. Through the connector, vLLM shares published openings alone, "
+    "so the figure for exact is the most that it could get."
 )
 
 
