@@ -59,14 +59,16 @@ class Exchange:
         if answer.status in (401, 403) or 300 <= answer.status < 400:  # Passed on, it would blame the client's key.
             raise BackendError(502, f"the backend refuses the gateway, with {answer.status}", "backend_refused")
         if answer.status == 200 and answer.content_type == "text/event-stream":
-            await self._carry_events(answer, reader)
-            return self._stream.response
+            return await self._carry_events(answer, reader, translated)
         try:
             raw = self._without_salt(await answer.read())
         except BROKEN as error:
             raise BackendError.of(error) from error
         if answer.status != 200:
-            return self._refusal(answer, raw, translated)
+            response = self._refusal(answer.status, raw, answer.content_type, translated)
+            if "Retry-After" in answer.headers:
+                response.headers["Retry-After"] = answer.headers["Retry-After"]
+            return response
         if not (document := parsed(raw)):
             raise BackendError(502, "the backend's reply is not a JSON object", "backend_broke")
         return web.Response(body=reader.whole(document, raw), content_type="application/json")
@@ -76,22 +78,28 @@ class Exchange:
             await self._stream.send(self._dialect.error_event(error, self._events_sent))
         return self._stream.response
 
-    async def _carry_events(self, answer: aiohttp.ClientResponse, reader: Reader) -> None:
+    async def _carry_events(
+        self, answer: aiohttp.ClientResponse, reader: Reader, translated: bool
+    ) -> web.StreamResponse:
         splitter = Splitter()
         while True:
             try:
                 events = splitter.feed(piece := await answer.content.readany())
             except (*BROKEN, EventTooLargeError) as error:
                 if reader.complete or reader.failed:
-                    return
+                    return self._stream.response
                 raise BackendError.of(error) from error
             if not piece:
                 break
-            await self._send([reader.event(self._without_salt(event)) for event in events])
+            events = list(map(self._without_salt, events))
+            if events and not self.begun and (status := _status_of_error(first := data_of(events[0]))):
+                return self._refusal(status, first, "application/json", translated)
+            await self._send(list(map(reader.event, events)))
         unended = [splitter.rest.rstrip() + b"\n\n"] if data_of(splitter.rest).strip() == DONE else []
         await self._send([*map(reader.event, unended), reader.end()])
         if not (reader.complete or reader.failed):
             raise BackendError.of(EOFError())
+        return self._stream.response
 
     async def _send(self, events: list[bytes]) -> None:
         if joined := b"".join(events):
@@ -99,17 +107,19 @@ class Exchange:
             self._events_sent += len(events)
             await self._stream.send(joined)
 
-    def _refusal(self, answer: aiohttp.ClientResponse, raw: bytes, translated: bool) -> web.Response:
-        if translated:
-            document = parsed(raw)
-            said = as_object(document.get("error")).get("message") or document.get("message")
-            response = error_response(ApiError(answer.status, str(said or answer.reason)), self._dialect.path)
-        else:
-            response = web.Response(body=raw, status=answer.status, content_type=answer.content_type)
-        if "Retry-After" in answer.headers:
-            response.headers["Retry-After"] = answer.headers["Retry-After"]
-        return response
+    def _refusal(self, status: int, raw: bytes, content_type: str, translated: bool) -> web.Response:
+        if not translated:
+            return web.Response(body=raw, status=status, content_type=content_type)
+        document = parsed(raw)
+        said = as_object(document.get("error")).get("message") or document.get("message")
+        return error_response(ApiError(status, str(said or f"the backend answers {status}")), self._dialect.path)
 
     def _without_salt(self, data: bytes) -> bytes:
         """An engine's complaint about a body may quote all of it."""
         return data.replace(self._salt, b"hidden")
+
+
+def _status_of_error(data: bytes) -> int | None:
+    """vLLM opens a stream before its engine has seen the request, and so tells of a refusal in the first event."""
+    code = as_object(parsed(data).get("error")).get("code")
+    return code if type(code) is int and 400 <= code < 600 else None

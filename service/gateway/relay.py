@@ -115,14 +115,15 @@ class Relay:
         way, reader = dispatch.way, dispatch.reader
         sending = replica.line.call("POST", way.path, dispatch.body, passed_headers(self._request.headers))
         async with answer_of(sending) as answer:
-            if answer.status == 429 or answer.status >= 500:
-                if not is_last:
-                    raise BackendError(502, "the backend failed", "backend_error")
-                self._metrics.failure(self._call.caller.tenant, "error")
             try:
-                return await self._exchange.carry(answer, reader, way is not self._call.dialect)
+                response = await self._exchange.carry(answer, reader, way is not self._call.dialect)
             finally:
                 self._account(reader, replica)
+        if response.status == 429 or response.status >= 500:
+            if not is_last:
+                raise BackendError(502, "the backend failed", "backend_error")
+            self._metrics.failure(self._call.caller.tenant, "error")
+        return response
 
     def _account(self, reader: Reader, replica: Replica) -> None:
         tenant, counts, first = self._call.caller.tenant, reader.counts, self._exchange.first_event_at

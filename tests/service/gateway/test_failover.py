@@ -3,7 +3,7 @@ import asyncio
 import pytest
 from aiohttp import web
 
-from tests.service.gateway.mock import CHAT, COMPLETIONS, REPLY, Mock, open_stream
+from tests.service.gateway.mock import CHAT, COMPLETIONS, DONE, MESSAGES, REPLY, Mock, event, open_stream, writing
 from tests.service.http.support import until
 from tests.support import ids, text
 
@@ -24,6 +24,10 @@ async def drops_after_headers(request, body):
 
 async def is_busy(request, body):
     return web.json_response({"error": {"message": "busy"}}, status=503, headers={"Retry-After": "7"})
+
+
+def opens_with_an_error(code):
+    return writing([event({"error": {"message": "its words", "code": code}}), DONE])
 
 
 async def home_of(scene):
@@ -51,7 +55,7 @@ async def test_new_conversations_go_where_their_opening_is(gateway):
     assert await scene.admin.metric("routed_total", reason="opening") >= 3
 
 
-@pytest.mark.parametrize("fault", [drops, drops_after_headers, is_busy])
+@pytest.mark.parametrize("fault", [drops, drops_after_headers, is_busy, opens_with_an_error(500)])
 async def test_a_failure_before_the_first_byte_is_retried_elsewhere(gateway, fault):
     scene = await gateway(Mock(), Mock())
     home = await home_of(scene)
@@ -62,6 +66,15 @@ async def test_a_failure_before_the_first_byte_is_retried_elsewhere(gateway, fau
     assert await scene.a.hits(COMPLETIONS, PROMPT) == 96  # The conversation has moved.
     counted = [await scene.admin.metric(name) for name in ("retries_total", "failures_total", "backend_up")]
     assert (counted, await scene.admin.metric("prompt_tokens_total")) == ([1, 0, 2], 300)
+
+
+async def test_a_refusal_in_the_first_event_gets_its_status_and_opens_no_stream(gateway):
+    scene = await gateway(*(Mock(paths=[CHAT]) for _ in range(2)))
+    for mock in scene.mocks:
+        mock.script = opens_with_an_error(400)
+    for path in (CHAT, MESSAGES):
+        assert (await scene.a.ask(path, PROMPT, 400, stream=True))["message"] == "its words"
+    assert [await scene.admin.metric(name) for name in ("retries_total", "failures_total")] == [0, 0]
 
 
 async def test_a_request_that_breaks_engines_reaches_two_at_most(gateway):
