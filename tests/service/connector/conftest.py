@@ -3,31 +3,16 @@ from contextlib import ExitStack
 from importlib.util import find_spec
 
 import pytest
-from transformers import LlamaConfig
 
 from dedup import Vocabulary
 from service.gateway.salts import Salts
+from tests.service.connector.support import VLLM_ENVIRONMENT, write_model
 from tests.service.sharing.support import Server
-from tests.support import ID_COUNT, numerals
-
-VLLM_ENVIRONMENT = {
-    "DO_NOT_TRACK": "1",
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_TARGET_DEVICE": "cpu",
-    "CUDA_VISIBLE_DEVICES": "",
-}
 
 
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
-    """All that vLLM's scheduler reads of a model. Nothing ever loads its weights."""
-    folder = tmp_path_factory.mktemp("model")
-    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 2, "vocab_size": ID_COUNT}
-    LlamaConfig(architectures=["StandIn"], dtype="float32", **sizes).save_pretrained(folder)
-    numerals().save_pretrained(folder)
-    (folder / "model.safetensors").write_bytes(b"weights")
-    return folder
+    return write_model(tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture(scope="session")

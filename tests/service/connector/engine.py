@@ -31,7 +31,6 @@ from vllm.v1.structured_output import StructuredOutputManager
 from service.connector.warm_ups import Receipt
 
 BLOCK = 16
-CONTEXT = 512
 SPEC = AttentionSpec(block_size=BLOCK, num_kv_heads=2, head_size=4, dtype=torch.float32)
 LAYERS = ("first", "second")
 
@@ -45,15 +44,15 @@ class StandIn(torch.nn.Module):
     def compute_logits(self, hidden_states): ...
 
 
-def base_config(folder):
+def base_config(folder, context=512, step_tokens=100):
     ModelRegistry.register_model("StandIn", StandIn)
     kv_cache_utils.init_none_hash(sha256)
     return VllmConfig(
-        model_config=ModelConfig(model=str(folder), max_model_len=CONTEXT, enforce_eager=True, dtype="float32"),
+        model_config=ModelConfig(model=str(folder), max_model_len=context, enforce_eager=True, dtype="float32"),
         cache_config=CacheConfig(block_size=BLOCK, enable_prefix_caching=True),
         device_config=DeviceConfig("cpu"),
         scheduler_config=SchedulerConfig(
-            max_num_seqs=8, max_num_batched_tokens=100, max_model_len=CONTEXT, is_encoder_decoder=False
+            max_num_seqs=8, max_num_batched_tokens=step_tokens, max_model_len=context, is_encoder_decoder=False
         ),
     )
 

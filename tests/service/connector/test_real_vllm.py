@@ -17,8 +17,9 @@ from typing import NamedTuple
 import pytest
 import requests
 
-from tests.service.connector.conftest import VLLM_ENVIRONMENT
+from tests.service.connector.support import VLLM_ENVIRONMENT
 from tests.service.http.support import running
+from tests.service.sharing.support import Server
 from tests.support import SMOL
 
 COMMAND = os.environ.get("CONNECTOR_TEST_VLLM", "")
@@ -77,13 +78,12 @@ def wait_for(condition):
 
 
 @pytest.fixture
-def vllm(tmp_path, db):
-    """Starts a replica, always on the same port, and ends it as a crash would."""
+def vllm(tmp_path):
+    """Starts a replica, always on one port, and ends it as a crash would. Without options it has no connector."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     url, log = f"http://127.0.0.1:{port}", tmp_path / "vllm.log"
     transfer = {"kv_connector": "DedupConnector", "kv_connector_module_path": "service.connector", "kv_role": "kv_both"}
-    transfer["kv_connector_extra_config"] = {"db": str(db)}
     environment = {name: VLLM_ENVIRONMENT[name] for name in ("DO_NOT_TRACK", "VLLM_NO_USAGE_STATS", "VLLM_HOST_IP")}
     environment |= {**os.environ, "PYTHONPATH": str(ROOT)}
 
@@ -93,9 +93,11 @@ def vllm(tmp_path, db):
             return requests.get(f"{url}/health", timeout=PATIENCE).ok
 
     @contextmanager
-    def start(with_connector):
+    def start(**options):
         command = [*shlex.split(COMMAND), "--model", SMOL, "--port", str(port), *FLAGS.split()]
-        command += ["--kv-transfer-config", json.dumps(transfer)] if with_connector else []
+        if options:
+            configured = transfer | {"kv_connector_extra_config": options}
+            command += ["--kv-transfer-config", json.dumps(configured, default=str)]
         with (
             log.open("a") as output,
             subprocess.Popen(command, stdout=output, stderr=output, env=environment, start_new_session=True) as process,
@@ -123,6 +125,12 @@ class Admin:
     def warming(self):
         return next(iter(self.call("GET", "/admin/fleet")["warming"]), {})
 
+    def wait_until_warm(self):
+        wait_for(lambda: (status := self.warming()) and (status["chunks"] == {"held": 1} or status["fault"]))
+        warming = self.warming()
+        assert (warming["fault"], warming["same_template"]) == (None, True)
+        return warming["built_tokens"]
+
 
 def audit(url, keys, folder):
     environment = os.environ | dict(zip(("AUDIT_KEY_A", "AUDIT_KEY_B"), keys, strict=True))
@@ -148,23 +156,19 @@ def test_tenants_share_the_opening_and_nothing_else(vllm, db, add_tenant, tmp_pa
     def newcomer(question=QUESTIONS[0], **fields):
         return ask(gateway.url, question, add_tenant(f"tenant-{secrets.token_hex(4)}"), **fields)
 
-    with vllm(with_connector=False) as url:
+    with vllm() as url:
         references = [ask(url, question, cache_salt=secrets.token_hex(16)) for question in QUESTIONS]
     assert all(reference.text and not reference.cached for reference in references)
     admin_key, acme = add_tenant("admin"), add_tenant("acme")
 
     with running("--backend", vllm.url, "--db", db) as gateway, capsys.disabled():
         admin = Admin(gateway.url, admin_key)
-        with vllm(with_connector=True):
+        with vllm(db=db):
             wait_for(admin.warming)
             unshared = [newcomer(question) for question in QUESTIONS]
             assert [answer.cached for answer in unshared] == [0] * len(QUESTIONS)
             chunk = admin.call("POST", "/v1/chunks", messages=[SYSTEM], scope="public")["id"]
-            wait_for(lambda: admin.warming()["chunks"] == {"held": 1} or admin.warming()["fault"])
-            warming = admin.warming()
-            assert (warming["fault"], warming["same_template"]) == (None, True)
-            opening = warming["built_tokens"]
-            length = references[0].prompt_tokens
+            opening, length = admin.wait_until_warm(), references[0].prompt_tokens
             assert 10 * BLOCK < opening < length - 2 * BLOCK
 
             first, again = ask(gateway.url, QUESTIONS[0], acme), ask(gateway.url, QUESTIONS[0], acme)
@@ -178,8 +182,8 @@ def test_tenants_share_the_opening_and_nothing_else(vllm, db, add_tenant, tmp_pa
             print(f"first token: {seconds[0]:.2f} s unpublished, {seconds[1]:.2f} s published; {os.getloadavg()=}")
 
         wait_for(lambda: not admin.warming())
-        with vllm(with_connector=True):
-            wait_for(lambda: admin.warming().get("built_tokens") == 2 * opening)
+        with vllm(db=db):
+            assert admin.wait_until_warm() == 2 * opening
             restarted = newcomer()
             assert restarted.cached == opening
             compare([restarted], references[:1])
@@ -193,3 +197,26 @@ def test_tenants_share_the_opening_and_nothing_else(vllm, db, add_tenant, tmp_pa
             admin.call("DELETE", f"/v1/chunks/{chunk}")
             time.sleep(2)  # The time in which a change is promised to be live.
             assert (ask(gateway.url, QUESTIONS[0], acme).cached, newcomer().cached) == (0, 0)
+
+
+def test_a_second_replica_fetches_what_the_first_built(vllm, db, add_tenant, tmp_path):
+    """Each follows the sidecar through a file of its own, as on another machine."""
+    admin_key, keys, settings = add_tenant("admin"), [add_tenant("acme"), add_tenant("bolt")], tmp_path / "dedup.toml"
+    with Server(tmp_path) as server:
+        settings.write_text(f'shared_state = "{server.url}"')
+        with running("--backend", vllm.url, "--db", db, "--config", settings) as gateway:
+            admin = Admin(gateway.url, admin_key)
+            with vllm(db=tmp_path / "first.db", shared_state=server.url):
+                wait_for(admin.warming)
+                reference = ask(gateway.url, QUESTIONS[0], keys[0])
+                admin.call("POST", "/v1/chunks", messages=[SYSTEM], scope="public")
+                opening = admin.wait_until_warm()
+                wait_for(lambda: len(server.client.keys("dedup:blocks:*")) == opening // BLOCK)
+
+            wait_for(lambda: not admin.warming())
+            with vllm(db=tmp_path / "second.db", shared_state=server.url):
+                assert admin.wait_until_warm() == opening
+                answer = ask(gateway.url, QUESTIONS[0], keys[1])
+
+    assert (reference.cached, answer.cached, opening > 10 * BLOCK) == (0, opening, True)
+    compare([answer], [reference])
