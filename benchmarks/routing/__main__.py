@@ -15,7 +15,7 @@ MOONCAKE = "mooncake-conversation.jsonl.xz"
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.routing", description=__doc__)
     parser.add_argument("data", type=Path, help=f"a folder with traffic/ and {MOONCAKE}")
-    parser.add_argument("--secrets", type=int, default=20, help="how many to try on each log (default: %(default)s)")
+    parser.add_argument("--secrets", type=int, default=50, help="how many to try on each log (default: %(default)s)")
     parser.add_argument("--out", type=Path, help="a folder for a copy of the figures")
     options, lines = parser.parse_args(), []
     logs = {name: options.data / "traffic" / f"{name}.jsonl.xz" for name in LOGS}

@@ -18,7 +18,13 @@ def compare(trace: Trace, replicas: int, secrets: int) -> Iterator[str]:
     """The router's figures are medians over `secrets`, with the worst beside them."""
     working_set, build = trace.working_set(), trace.published_blocks() * trace.block
     ours = [routed(trace, replicas, seed) for seed in range(secrets)]
-    apart = [routed(trace, replicas, seed, SIDECARS) for seed in range(secrets)]
+    several = {f"{SIDECARS} sidecars, requests dealt at random": False}
+    if len({request.tenant for request in trace.requests}) > 1:
+        several[f"{SIDECARS} sidecars, each tenant on one"] = True
+    apart = {
+        title: [routed(trace, replicas, seed, SIDECARS, by_tenant) for seed in range(secrets)]
+        for title, by_tenant in several.items()
+    }
 
     def line(title: str, runs: list[list[int]], memory: int, warmed: bool = False, builders: int = 0) -> str:
         pooled = computed(trace, [0] * len(trace.requests), 1, memory, warmed) + build * warmed
@@ -42,8 +48,9 @@ def compare(trace: Trace, replicas: int, secrets: int) -> Iterator[str]:
     yield f"    no routing computes less than {least_computed(trace, working_set // 4 // replicas):,} there"
     yield line("twice, each replica warmed by itself", ours, 2 * working_set, warmed=True, builders=replicas)
     yield line("twice, warmed from one shared build", ours, 2 * working_set, warmed=True, builders=1)
-    yield line(f"twice, {SIDECARS} sidecars", apart, 2 * working_set)
-    for title, runs in (("1 sidecar", ours), (f"{SIDECARS} sidecars", apart)):
+    for title, runs in apart.items():
+        yield line(f"twice, {title}", runs, 2 * working_set)
+    for title, runs in {"1 sidecar": ours, **apart}.items():
         shares = [busiest_share(choices) for choices in runs]
         yield (
             f"  the busiest replica, {title}: {median(shares):.1%} of the requests (worst {max(shares):.1%}); "

@@ -12,17 +12,17 @@ def round_robin(trace: Trace, replicas: int) -> list[int]:
     return [number % replicas for number in range(len(trace.requests))]
 
 
-def routed(trace: Trace, replicas: int, seed: int, sidecars: int = 1) -> list[int]:
-    """Each request meets a sidecar at random. They share their secret, which `seed` makes, and nothing else."""
+def routed(trace: Trace, replicas: int, seed: int, sidecars: int = 1, by_tenant: bool = False) -> list[int]:
+    """Each request, or else each tenant, meets a sidecar at random. They share only their secret, made of `seed`."""
     names = [str(replica) for replica in range(replicas)]
-    routers = [Router(names, str(seed).encode()) for _ in range(sidecars)]
+    routers = [Router(names, str(seed).encode(), alone=sidecars == 1) for _ in range(sidecars)]
     chance, choices = random.Random(seed), []
     running: list[tuple[float, int, Router, Ticket]] = []
     for number, request in enumerate(trace.requests):
         while running and running[0][0] <= request.start:
             _, _, router, ticket = heapq.heappop(running)
             router.end(ticket)
-        router = chance.choice(routers)
+        router = (random.Random(f"{seed} {request.tenant}") if by_tenant else chance).choice(routers)
         route = router.choose(request.tenant, request.tenant, request.tokens, Opening(request.opening))
         heapq.heappush(running, (request.end, number, router, router.start(route, route.replicas[0])))
         choices.append(int(route.replicas[0]))

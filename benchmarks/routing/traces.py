@@ -47,12 +47,13 @@ class Trace:
 
 
 def from_log(log: Path) -> Trace:
-    """All that `dedup analyze` proposes for the log is published."""
+    """All that `dedup analyze` proposes for the log is published. A row with an empty prompt is left out."""
     planner, requests = Planner(mined_vocabulary(log), tokenizer=MODEL), []
     for row in sorted(read_rows(log), key=lambda row: row["timestamp"]):
         if prompt := row.get("messages") or row["prompt"]:
             tokens = planner.plan(prompt, tenant=row["tenant"], tools=row.get("tools")).tokens
-            _, opening = planner._catalog.for_tenant(row["tenant"]).longest_prefix(tokens)
+            chunk, length = planner._catalog.for_tenant(row["tenant"]).longest_prefix(tokens)
+            opening = length if chunk and chunk.key[1] else 0  # As the gateway has it: other chunks don't count.
             requests.append(from_tokens(row["tenant"], row["timestamp"], tokens, opening))
     return Trace(requests)
 

@@ -3,6 +3,9 @@
 Where a request really goes depends on its private text, since conversations stay put. So each request also has a
 *nominal* replica, chosen from its tenant and published opening alone. A tenant sees its own requests where they are,
 and everybody else's at their nominal replicas.
+
+A tenant that lately used an opening has a *seat* for it: the nominal replica of its last such request. Seats tell of
+load to come, since a conversation that has just begun has hardly any requests to count.
 """
 
 from collections import Counter, deque
@@ -49,6 +52,8 @@ class Load:
     def __init__(self, replicas: int, window: int) -> None:
         self.running, self.recent = Tally([0] * replicas), Tally([0] * replicas)
         self.by_level: Counter[int] = Counter()
+        self.seats: dict[int, int] = {}  # By a ticket's last level.
+        self.seated = [0] * replicas
         self._window = window
         self._in_flight: set[Ticket] = set()
         self._latest: deque[Ticket] = deque()
@@ -61,6 +66,9 @@ class Load:
         self.running.add(ticket, 1)
         self._latest.append(ticket)
         self._count(ticket, 1)
+        self._unseat(ticket.levels[-1])
+        self.seats[ticket.levels[-1]] = ticket.nominal
+        self.seated[ticket.nominal] += 1
         if len(self._latest) > self._window:
             self._count(self._latest.popleft(), -1)
 
@@ -87,6 +95,12 @@ class Load:
     def _count_levels(self, ticket: Ticket, count: int) -> None:
         for key in ticket.levels:
             _bump(self.by_level, key, count)
+        if ticket.levels and ticket.levels[-1] not in self.by_level:
+            self._unseat(ticket.levels[-1])
+
+    def _unseat(self, key: int) -> None:
+        if key in self.seats:
+            self.seated[self.seats.pop(key)] -= 1
 
 
 def _bump(counts: Counter[int], key: int, change: int) -> None:

@@ -24,6 +24,7 @@ NEW_BOUND = 1.2  # A replica with more requests in flight, or more recent ones, 
 HOME_BOUND = 1.5  # The same for recent ones, where a spill would put a rare opening on a second replica.
 MOVE_BOUND = 2  # A replica with more requests in flight loses conversations.
 SLACK = 6
+HOME_SEATS = 2  # Seats that a replica may have beyond NEW_BOUND, for the sake of a rare opening.
 
 Reason = Literal["conversation", "opening", "tenant", "spill", "moved"]
 
@@ -50,12 +51,13 @@ class Route:
 class Router:
     """Chooses among the `replicas` of one model. Call it from one thread.
 
-    Sidecars with the same names of replicas and the same `secret` mostly choose alike. It remembers `capacity`
-    requests. A tenant's routes depend on others' requests only through whose they are, when they start and end, and
-    their published openings.
+    Routers with the same names of replicas and the same `secret` mostly choose alike, unless they are `alone`: then
+    they even the load out sooner, by choices that no other could repeat. It remembers `capacity` requests. A tenant's
+    routes depend on others' requests only through whose they are, when they start and end, and their published
+    openings.
     """
 
-    def __init__(self, replicas: Sequence[str], secret: bytes, *, capacity: int = 65_536) -> None:
+    def __init__(self, replicas: Sequence[str], secret: bytes, *, alone: bool = True, capacity: int = 65_536) -> None:
         require_int("capacity", capacity, 1)
         self._names = tuple(replicas)
         self._numbers = {name: number for number, name in enumerate(self._names)}
@@ -65,7 +67,7 @@ class Router:
         self._placement = Placement(self._names, secret)
         self._load = Load(len(self._names), WINDOW * len(self._names))
         self._conversations = Conversations(capacity)
-        self._started = 0
+        self._started, self._alone = 0, alone
 
     def choose(
         self,
@@ -90,18 +92,25 @@ class Router:
         levels = tuple(self._levels(tenant, tokens, opening))
         widths = [*(self._width(key, HOT_OPENING) for key in levels[:-1]), self._width(levels[-1], HOT_TENANT)]
         pool, rest = self._placement.narrow(candidates, zip(levels, widths, strict=True))
-        bound = HOME_BOUND if opening.length and widths[-2] == 1 else NEW_BOUND
-        # Other tenants see this, so nothing private may enter it. A serial number stands in for the root.
-        nominal = self._within_bound(self._placement.rank(pool, self._started) + rest, None, bound)[0]
+        is_spread, is_rare = len(pool) > 1, opening.length > 0 and widths[-2] == 1
+        bound = HOME_BOUND if is_rare or not (is_spread or self._alone) else NEW_BOUND
+        # Other tenants see `nominal`, so nothing private may enter it. A serial number stands in for the root.
+        if self._alone and not is_spread:
+            nominal = self._seat(levels[-1], pool + rest, bound, HOME_SEATS * is_rare)
+            hashed, pool, rest = pool[0], [nominal], [replica for replica in pool + rest if replica != nominal]
+        else:
+            hashed, nominal = None, self._within_bound(self._placement.rank(pool, self._started) + rest, None, bound)[0]
 
         root = first_message or tokens[opening.length : opening.length + ROOT].tobytes()
         preferred = self._placement.rank(pool, self._placement.key("root", root, levels[-1])) + rest
         order = self._within_bound(preferred, tenant, bound)
-        reason: Reason = "spill" if order[0] != preferred[0] else "opening" if opening.length else "tenant"
+        reason: Reason = "opening" if opening.length else "tenant"
+        if order[0] != (preferred[0] if hashed is None else hashed):
+            reason = "spill"
 
         seed = self._placement.key("salt", salt.encode(errors="surrogatepass"))
         trail = self._conversations.trail(tenant, seed, tokens, opening.length)
-        if (home := self._home(trail, is_spread=len(pool) > 1)) is not None:
+        if (home := self._home(trail, is_spread)) is not None:
             running = self._load.running.seen_by(tenant)
             if home in order and running[home] < _limit(running, order, MOVE_BOUND):
                 order.remove(home)
@@ -159,17 +168,27 @@ class Router:
         count = self._load.by_level[level]
         return math.ceil(count / len(self._load) * len(self._names) * SPREAD) if count >= hot else 1
 
+    def _seat(self, key: int, order: list[int], bound: float, slack: int) -> int:
+        """It stays as a conversation would. A new one follows consistent hashing with bounded loads."""
+        seat, seated, running = self._load.seats.get(key), self._load.seated, self._load.running.nominal
+        if seat is not None and seat in order and running[seat] < _limit(running, order, MOVE_BOUND):
+            return seat
+        most = NEW_BOUND * (sum(map(seated.__getitem__, order)) + 1) / len(order) + slack
+        return self._within_bound(order, None, bound, crowded={n for n in order if seated[n] >= most})[0]
+
     def _home(self, trail: Trail, is_spread: bool) -> int | None:
         """The replica whose cache holds the conversation so far."""
         if trail.earlier is None or (is_spread and trail.siblings >= MAX_SIBLINGS):
             return None
         return trail.earlier.replica if trail.earlier.life == self._lives[trail.earlier.replica] else None
 
-    def _within_bound(self, order: list[int], viewer: str | None, bound: float) -> list[int]:
+    def _within_bound(
+        self, order: list[int], viewer: str | None, bound: float, crowded: Collection[int] = ()
+    ) -> list[int]:
         """Those that may take a new conversation first, in the order given, then the others by requests in flight."""
         running, recent = self._load.running.seen_by(viewer), self._load.recent.seen_by(viewer)
         most_running, most_recent = _limit(running, order, NEW_BOUND), _limit(recent, order, bound)
-        full = {n: running[n] for n in order if running[n] >= most_running or recent[n] >= most_recent}
+        full = {n: running[n] for n in order if running[n] >= most_running or recent[n] >= most_recent or n in crowded}
         return [n for n in order if n not in full] + sorted(full, key=full.__getitem__)
 
 

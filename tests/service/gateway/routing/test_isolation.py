@@ -10,9 +10,9 @@ from service.gateway.routing import Opening
 from tests.service.gateway.routing.support import REPLICAS, Chat, interleaved, router, send, words
 
 
-def routes_beside(seed, neighbours_turn):
+def routes_beside(seed, neighbours_turn, alone=True):
     """Each tenant's routes. The neighbour's requests start and end at times that only `seed` decides."""
-    fleet, chance = router(REPLICAS[:4], capacity=60), random.Random(seed)
+    fleet, chance = router(REPLICAS[:4], alone=alone, capacity=60), random.Random(seed)
     routes, running = {"ours": [], "neighbour": []}, []
     for number, chat in enumerate(interleaved(seed, 250, lambda n: Chat("ours", n, opening=n % 2 or None))):
         for turn in (neighbours_turn(number), neighbours_turn(number + 1000), chat.next_turn()):
@@ -25,14 +25,14 @@ def routes_beside(seed, neighbours_turn):
 
 
 @pytest.mark.parametrize("opening", [None, 1])
-@pytest.mark.parametrize("seed", range(2))
-def test_a_neighbours_private_text_and_salts_change_none_of_our_routes(seed, opening):
+@pytest.mark.parametrize(("seed", "alone"), [(0, True), (1, False)])
+def test_a_neighbours_private_text_and_salts_change_none_of_our_routes(seed, alone, opening):
     neighbours = (
         lambda n: Chat("neighbour", 7, opening).next_turn(),  # One prompt, again and again.
         lambda n: Chat("neighbour", 5000 + n, opening, salt=str(n), turns=n % 9).next_turn(),
         lambda n: Chat("neighbour", n % 250, opening).next_turn(),  # Our own text, under our salt.
     )
-    first, *others = (routes_beside(seed, neighbour) for neighbour in neighbours)
+    first, *others = (routes_beside(seed, neighbour, alone) for neighbour in neighbours)
     assert {"conversation", "spill"} <= {reason for _, reason in first["ours"]}
     for other in others:
         assert other["ours"] == first["ours"]
@@ -132,7 +132,7 @@ def test_the_accounts_balance_through_retries_restarts_and_erasures(seed):
     for tenant in range(4):
         fleet.forget(f"t{tenant}")
     assert sum(fleet._load.recent.nominal) == 256
-    assert not fleet._load.by_level
+    assert (fleet._load.by_level, fleet._load.seats, fleet._load.seated) == ({}, {}, [0, 0])
     assert (fleet._conversations._room, fleet._conversations._by_size) == (30, {})
 
 

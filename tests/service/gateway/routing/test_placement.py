@@ -58,6 +58,26 @@ def test_a_hot_opening_spills_to_every_replica(new_chat):
     assert max(counts.values()) <= 1.2 * 60 + 7
 
 
+def test_conversations_that_begin_together_are_spread_before_their_load_shows():
+    def busiest(secret, alone):
+        fleet = router(secret=bytes([secret]), alone=alone)
+        return max(Counter(send(fleet, Chat(f"t{n}", n)).replicas[0] for n in range(20)).values())
+
+    assert {busiest(secret, alone=True) for secret in range(10)} == {3}  # 1.2 times the mean.
+    assert max(busiest(secret, alone=False) for secret in range(10)) > 5
+
+
+def test_a_tenant_keeps_its_seat_until_it_has_gone_quiet():
+    fleet = router("ab")
+    home, other = fleet.choose(*Chat("t", 0).next_turn()).replicas
+    send(fleet, Chat("t", 0), usable=[other])
+    route = send(fleet, Chat("t", 1))
+    assert (route.replicas[0], route.reason) == (other, "spill")
+    for number in range(256):
+        send(fleet, Chat(f"n{number}", number), usable=["ab"[number % 2]])
+    assert send(fleet, Chat("t", 2)).replicas[0] == home
+
+
 def test_a_replica_that_finishes_nothing_gets_no_more_new_conversations():
     fleet, stuck = router(), 0
     for number in range(300):
@@ -106,7 +126,7 @@ def test_losing_a_replica_moves_only_its_own_openings():
 
 @pytest.mark.parametrize(("tenants", "system"), [(100, 0), (1, 0), (1, 500)])
 def test_sidecars_that_share_no_state_mostly_agree(tenants, system):
-    sidecars, chance = [router(REPLICAS), router(REPLICAS[::-1]), router(REPLICAS)], random.Random(0)
+    sidecars, chance = [router(names, alone=False) for names in (REPLICAS, REPLICAS[::-1], REPLICAS)], random.Random(0)
     last, stayed = {}, []
     for chat in interleaved(1, 1200, lambda n: Chat(f"t{n % tenants}", n, opening=0, system=system)):
         first_message = str(chat.seed).encode() if system else None
