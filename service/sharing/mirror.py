@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from dedup import VocabularyError
-from service.sharing.entry import BATCH_ROWS
+from service.sharing.entry import BATCH_ROWS, Version
 from service.sharing.hub import Cursor, Hub, News
 from service.sharing.link import ServerAwayError, ServerRefusalError
 from service.sharing.replica import Replica
@@ -120,7 +120,7 @@ class Mirror:
             return False
 
     def _compare(self, news: News) -> None:
-        held_version = self._replica.version
+        held_version: Callable[[str], Version | None] = self._replica.version
         if news.is_complete:
             held = self._replica.versions()
             held_version = held.get
