@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Generator
+from contextlib import ExitStack
 
 import numpy as np
 
@@ -71,19 +72,27 @@ class Speculator:
             self._steps = None
 
     def _fulfil(self, wishes: list[PublishedChunk]) -> _Steps:
-        store, room, chosen = self._shop.store, self._share, []
-        for number, chunk in enumerate(wishes):
-            tokens = chunk.built_tokens(self._shop.context_limit)
-            resident = self._resident(chunk, tokens)
-            if 0 < (needed := len(tokens) - int(np.count_nonzero(~store.pool.speculative[resident]))) <= room:
-                room -= needed
-                chosen.append((chunk, tokens))
-                if len(tokens) - len(resident) < needed:  # So that what is no longer wished for goes before it.
-                    store.published(chunk.scope).insert(tokens[: len(resident)], resident, chunk.id, is_use=False)
-            if number % _LOOKS_PER_STEP == 0:
-                yield None
-        for chunk, tokens in chosen:
-            yield from self._fetch(chunk, tokens)
+        store, room, lacking = self._shop.store, self._share, []
+        with ExitStack() as held:  # Or making room for one chunk would evict another.
+            for number, chunk in enumerate(wishes):
+                tokens = chunk.built_tokens(self._shop.context_limit)
+                resident = self._resident(chunk, tokens)
+                if 0 < (needed := len(tokens) - int(np.count_nonzero(~store.pool.speculative[resident]))) <= room:
+                    room -= needed
+                    self._hold(resident, held)
+                    if len(resident) < len(tokens):
+                        lacking.append((chunk, tokens))
+                    if len(tokens) - len(resident) < needed:  # So that what is no longer wished for goes before it.
+                        store.published(chunk.scope).insert(tokens[: len(resident)], resident, chunk.id, is_use=False)
+                if number % _LOOKS_PER_STEP == 0:
+                    yield None
+            for chunk, tokens in lacking:
+                yield from self._fetch(chunk, tokens)
+                self._hold(self._resident(chunk, tokens), held)
+
+    def _hold(self, slots: Slots, held: ExitStack) -> None:
+        if lease := self._shop.store.lease(None, slots, 0):
+            held.callback(lease.release)
 
     def _fetch(self, chunk: PublishedChunk, tokens: Tokens) -> _Steps:
         shop, pool = self._shop, self._shop.store.pool

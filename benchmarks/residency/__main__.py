@@ -8,7 +8,15 @@ from benchmarks.residency.eviction import floods, mooncake
 from benchmarks.residency.speculation import policies
 from benchmarks.traffic.slices import LOGS
 
-POLICIES = ["LRU", "eviction alone", "popularity", "pairs", "pairs from one tenant up", "clairvoyant"]
+POLICIES = [
+    "LRU",
+    "eviction alone",
+    "popularity",
+    "pairs",
+    "pairs from one tenant up",
+    "pairs and profile",
+    "clairvoyant",
+]
 
 
 def main() -> None:

@@ -39,7 +39,7 @@ class Bench:
 
     def replay(self, requests: list[Request], kv_tokens: int, policy: str) -> Counter[str]:
         """Counts the tokens that a request had to wait for, which were in a tier or were published."""
-        speculates = policy not in ("LRU", "eviction alone")
+        speculates, profile = policy not in ("LRU", "eviction alone"), "profile" in policy
         counts: Counter[str] = Counter()
         with self.engine(kv_tokens, tiers=Tiers(host_tokens=_ROOM_FOR_ALL), speculation=SHARE * speculates) as engine:
             shop = engine._shop
@@ -51,7 +51,7 @@ class Bench:
                     engine._foresight.wishes = _foreknowledge(engine, requests[number + 1 :][:_SEEN_AHEAD])
                 before = _fetched(engine)
                 with engine._driver.locked():  # So that nothing is prefetched before the count is read.
-                    engine.submit(request.tokens, tenant=request.tenant, reuse="blend", max_tokens=1)
+                    engine.submit(request.tokens, tenant=request.tenant, reuse="blend", max_tokens=1, profile=profile)
                     while engine._scheduler.is_busy:
                         engine._scheduler.tidy()
                         engine._scheduler.step()

@@ -55,6 +55,16 @@ def test_it_stays_within_its_share_and_counts_what_was_wasted(chunks, new_engine
     assert stats.useful_prefetched_tokens == 0
 
 
+def test_one_prefetch_does_not_evict_another_in_a_pool_of_busy_chunks(vocabulary, chunks, new_engine):
+    engine, busy = new_engine(kv_tokens=800, speculation=0.4), ids(9, 600)
+    vocabulary.publish(text(busy), opening=True)
+    for _ in range(8):
+        ask(engine, [*busy, 7], keep=False)
+    then_idle(engine, 0)
+    stats = engine.stats()
+    assert (stats.built_tokens, stats.wasted_prefetched_tokens) == (600 + 3 * 150, 0)
+
+
 def test_it_loads_what_a_tier_has(chunks, spilling):
     engine = spilling("host", speculation=0.4)
     engine.warm(chunks[:2])
