@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 from benchmarks.common import medians
 from dedup import Planner, Vocabulary
 from dedup.prediction.classifier import MOST_CLASSIFIERS, MOST_FEATURES
-from dedup.prediction.features import MOST_CUES, features, literal_ends
+from dedup.prediction.features import MOST_CUES, text_features
 from dedup.prediction.learned import Learned, TextWeights
 from dedup.prediction.pairs import MOST_LINKS
 from dedup.prediction.store import store
@@ -27,7 +27,7 @@ def report(chunk_count: int = 5000, rounds: int = ROUNDS) -> Iterator[str]:
     chunks = random.integers(ID_COUNT, size=(chunk_count, CHUNK_TOKENS))
     ids = vocabulary.publish_many(" ".join(map(str, chunk)) for chunk in chunks)
     literal = random.integers(ID_COUNT, size=32_768)
-    seen = features(literal_ends(literal[:2048].astype(np.int32), ()))
+    seen = text_features(literal[:2048].astype(np.int32), ())
 
     def links() -> dict[str, float]:
         return {ids[n]: random.random() for n in random.choice(chunk_count, MOST_LINKS, replace=False)}
@@ -49,6 +49,11 @@ def report(chunk_count: int = 5000, rounds: int = ROUNDS) -> Iterator[str]:
     }
     store(vocabulary, known)
     yield f"{chunk_count:,} chunks of {2 * MOST_LINKS} links each, and {MOST_CLASSIFIERS} classifiers; median CPU time"
+    cord = planner.plan(literal[:64], tenant="a")
+    loading = _cpu_seconds(lambda: planner.predict(cord, tenant="a"))
+    vocabulary.add_member("a group", "b")
+    checking = _cpu_seconds(lambda: planner.predict(cord, tenant="a"))
+    yield f"once: {loading:.2f} s to load them, and {1000 * checking:.0f} ms after an unrelated change of the vocabulary"
     for cues, length in ((2, 2048), (MOST_CUES, 2048), (MOST_CUES, 32_768)):
         prompts = [
             np.concatenate([*chunks[random.choice(min(chunk_count, 128), cues, replace=False)], literal[:length]])
@@ -73,10 +78,13 @@ def _times(planner: Planner, prompts: list[np.ndarray]) -> str:
 
 
 def cpu_medians(cases: Mapping[str, Callable[[int], object]], rounds: int) -> str:
-    def timed(case: Callable[[int], object], number: int) -> float:
-        started = time.process_time()
-        case(number)
-        return time.process_time() - started
+    """Each beside the case "plan"."""
+    timed = {name: partial(_cpu_seconds, case) for name, case in cases.items()}
+    seconds = medians(timed, rounds)
+    return ", ".join(f"{name} {1000 * s:.2f} ms ({s / seconds['plan']:.2f}x)" for name, s in seconds.items())
 
-    seconds = medians({name: partial(timed, case) for name, case in cases.items()}, rounds)
-    return ", ".join(f"{name} {1000 * median:.3f} ms" for name, median in seconds.items())
+
+def _cpu_seconds(call: Callable[..., object], *arguments: object) -> float:
+    started = time.process_time()
+    call(*arguments)
+    return time.process_time() - started

@@ -86,7 +86,8 @@ def score(fold: Fold, planner: Planner, scores: Mapping[str, Score]) -> None:
     last: dict[str, set[str]] = {}
     for tenant, cord in held_out:
         if tenant in last:
-            scores["next request, the same again"].add([Prediction(c, 1, "pairs") for c in last[tenant]], _chunks(cord))
+            again = [Prediction(chunk, 1, "pairs") for chunk in sorted(last[tenant])]
+            scores["next request, the same again"].add(again, _chunks(cord))
         last[tenant] = _chunks(cord)
     _score_hidden(planner, [cord for _, cord in held_out], learned, scores)
     kind = Counter(example.kind for example in examples if example.chunks and example.kind).most_common(1)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from dedup.prediction.features import EDGE, Features, cues, features, literal_ends, matched
+from dedup.prediction.features import EDGE, Features, cues, literal_ends, matched, text_features
 from dedup.prediction.kinds import kind_of
 from dedup.published import Published
 from dedup.text.tokenizer import Tokenizer
@@ -33,4 +33,4 @@ def example_of(
         return Example(tenant, cues(shared), cues(otherwise))
     literal = literal_ends(tokens, shared + otherwise, 2 * EDGE)
     kind = kind_of(tokenizer.decode(literal.tolist(), skip_special=True))
-    return Example(tenant, cues(shared), cues(otherwise), features(literal_ends(literal, ())), kind)
+    return Example(tenant, cues(shared), cues(otherwise), text_features(tokens, shared + otherwise), kind)

@@ -17,6 +17,7 @@ Features = npt.NDArray[np.uint32]
 
 MOST_CUES = 16
 EDGE = 256  # Literal tokens read at each end, so that a long prompt costs no more than a short one.
+_FRINGE = 128
 _NO_TOKEN = np.uint64(0xFFFFFFFF << 32)
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
@@ -34,10 +35,21 @@ def cues(segments: Sequence[Segment]) -> tuple[str, ...]:
     return tuple(chunk for chunk, _ in covered.most_common(MOST_CUES))
 
 
-def literal_ends(tokens: Tokens, shared: Sequence[Segment], edge: int = EDGE) -> Tokens:
-    """The first and the last tokens that none of `shared` covers."""
+def text_features(tokens: Tokens, shared: Sequence[Segment]) -> Features:
+    """Of the literal text, without what stands close to a chunk if enough is left.
+
+    That is mostly the chunk's own variable part, such as a copyright line. A classifier that leans on it has nothing to
+    say of a prompt that lacks the chunk, and those are the only ones that it is asked about.
+    """
+    distant = literal_ends(tokens, shared, fringe=_FRINGE)
+    return features(distant if len(distant) >= EDGE else literal_ends(tokens, shared))
+
+
+def literal_ends(tokens: Tokens, shared: Sequence[Segment], edge: int = EDGE, fringe: int = 0) -> Tokens:
+    """The first and the last tokens that none of `shared` covers, or comes within `fringe` of."""
+    spans = sorted((segment.start - fringe, segment.stop + fringe) for segment in shared)
     runs, covered = [], 0
-    for start, stop in (*sorted((segment.start, segment.stop) for segment in shared), (len(tokens), len(tokens))):
+    for start, stop in (*spans, (len(tokens), len(tokens))):
         if start - covered > 2 * edge:  # The middle of a long run is never read, so it is not copied.
             runs += [tokens[covered : covered + edge], tokens[start - edge : start]]
         elif start > covered:

@@ -13,7 +13,7 @@ from dedup.catalog import Catalog
 from dedup.cord import Segment
 from dedup.identity import PUBLIC
 from dedup.per_tenant import PerTenant
-from dedup.prediction.features import cues, features, literal_ends, matched
+from dedup.prediction.features import cues, matched, text_features
 from dedup.prediction.forecast import Forecast, Prediction, Source
 from dedup.prediction.profile import Profile
 from dedup.prediction.store import parsed
@@ -148,7 +148,7 @@ def _together(
     table: Table, tokens: Tokens, shared: Sequence[Segment], present: Sequence[str], limit: int, least: float
 ) -> list[Prediction]:
     paired = table.together(present)
-    likely = np.maximum(paired, table.from_text(features(literal_ends(tokens, shared))) if table.reads_text else 0)
+    likely = np.maximum(paired, table.from_text(text_features(tokens, shared)) if table.reads_text else 0)
     likely[[table.rows[segment.chunk] for segment in shared if segment.chunk in table.rows]] = 0
     return [
         Prediction(table.chunks[row], float(likely[row]), "pairs" if likely[row] == paired[row] else "text")

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from dedup import Segment
 from dedup.prediction.examples import Example
-from dedup.prediction.features import features, literal_ends
+from dedup.prediction.features import features, literal_ends, text_features
 from dedup.prediction.kinds import kind_of
 from dedup.prediction.learning import learn
 from dedup.prediction.table import Table
@@ -113,12 +113,23 @@ def test_features_are_pinned_because_they_are_stored():
     assert features(np.array([7, 9, 7], np.int32)).tolist() == [184331288, 279497584, 3441602767, 3560560637]
 
 
-@given(st.integers(0, 60), st.lists(st.tuples(st.integers(0, 60), st.integers(0, 20)), max_size=6), st.integers(1, 9))
-def test_the_ends_of_the_literal_text_are_those_of_brute_force(length, spans, edge):
+def test_text_beside_a_chunk_is_read_only_if_there_is_little_else():
+    tokens, shared = np.arange(1000, dtype=np.int32), [Segment(20, 120, A)]
+    for length, is_read in ((1000, False), (300, True)):
+        assert (features(tokens[:1])[0] in text_features(tokens[:length], shared)) == is_read
+
+
+@given(
+    st.integers(0, 60),
+    st.lists(st.tuples(st.integers(0, 60), st.integers(1, 20)), max_size=6),
+    st.integers(1, 9),
+    st.integers(0, 3),
+)
+def test_the_ends_of_the_literal_text_are_those_of_brute_force(length, spans, edge, fringe):
     shared = [Segment(start, min(start + size, length), A) for start, size in spans if start < length]
-    literal = [n for n in range(length) if not any(segment.start <= n < segment.stop for segment in shared)]
+    literal = [n for n in range(length) if not any(s.start - fringe <= n < s.stop + fringe for s in shared)]
     expected = literal if len(literal) <= 2 * edge else literal[:edge] + literal[-edge:]
-    assert literal_ends(np.arange(length, dtype=np.int32), shared, edge).tolist() == expected
+    assert literal_ends(np.arange(length, dtype=np.int32), shared, edge, fringe).tolist() == expected
 
 
 @pytest.mark.parametrize(
