@@ -59,6 +59,8 @@ class Builder:
             tree.insert(build.tokens, build.slots, build.chunk.id, is_use=is_use)
             if build.computed:
                 self.write(build)
+                if self._tiers:
+                    self._tiers.storage.share(tree.owner, build.chunk.id, build.tokens, build.slots)
             self._store.enforce_quota(tree.share)
 
     def write(self, build: Build) -> bool:
@@ -73,14 +75,24 @@ class Builder:
         table = np.concatenate([build.slots, lease.allocate(positions, shared=True)])
         self._under_way.append(build)
         try:
-            if self._tiers and (stored := self._tiers.storage.find(tree.owner, build.tokens, len(build.slots))):
-                positions = positions[(yield from self._tiers.loader.load(stored, table)) - stored.start :]
+            if self._tiers:
+                positions = positions[(yield from self._load(self._tiers, build, tree, table)) - len(build.slots) :]
             if len(positions):
                 yield Work(build.tokens, table, positions)
         finally:
             self._under_way.remove(build)
         self.built_tokens += len(positions)
         build.slots, build.computed = table, len(positions)
+
+    @staticmethod
+    def _load(tiers: OpenTiers, build: Build, tree: Tree, table: Slots) -> Generator[None, None, int]:
+        """From this engine's own tiers, and then from the fleet. Returns how far the table is filled."""
+        reached = len(build.slots)
+        if stored := tiers.storage.find(tree.owner, build.tokens, reached):
+            reached = yield from tiers.loader.load(stored, table)
+        if stored := (yield from tiers.storage.fetch(tree.owner, build.chunk.id, build.tokens, reached)):
+            reached = yield from tiers.loader.load(stored, table)
+        return reached
 
     @staticmethod
     def _overlap(build: Build, other: Build) -> bool:

@@ -110,7 +110,7 @@ class Engine:
         max_running = min(MAX_RUNNING, step_tokens - TAIL)  # A probe always fits beside everyone's decoding.
         batch = runner.new_batch(store.pool, Capacity(step_tokens, max_running, limit), cuda_graphs)
         lower = None
-        if tiers and (tiers.host_tokens or tiers.disk):
+        if tiers and (tiers.host_tokens or tiers.disk or tiers.fleet):
             lower = open_tiers(tiers, runner, batch, store.pool, self._encoder.tokenizer.fingerprint, listing)
             store.spill = lower.storage.spill
         self._storage = lower.storage if lower else None
@@ -257,6 +257,8 @@ class Engine:
         self._driver.close()
         if self._storage and self._storage.disk:
             self._storage.disk.close()
+        if self._storage and self._storage.fleet:
+            self._storage.fleet.close()
 
     def __enter__(self) -> Self:
         return self

@@ -69,7 +69,7 @@ class Stats:
     host_tokens: int = 0  # In host memory, behind the pool.
     disk_bytes: int = 0
     disk_dropped_tokens: int = 0  # Pushed out by the disk's budget or not written, since the start.
-    loaded_tokens: int = 0  # Brought back from either, since the start.
+    loaded_tokens: int = 0  # Brought back from either, or from the fleet, since the start.
     useful_prefetched_tokens: int = 0  # Loaded or built on a prediction, and then asked for.
     wasted_prefetched_tokens: int = 0  # The same, but evicted first.
 

@@ -89,6 +89,7 @@ class Settings(BaseModel):
     private_on_disk: bool = False
     speculation: Annotated[float, Field(ge=0, le=0.5, allow_inf_nan=False)] = 0
     shared_state: Name | None = Field(None, repr=False)  # It may hold a password.
+    share_blocks: bool = True
     tenant_header: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] | None = None
     proxy_key: Credential | None = None
     max_body_bytes: Positive = 8 * 2**20

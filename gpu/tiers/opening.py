@@ -15,6 +15,7 @@ from gpu.tiers.copier import Copier
 from gpu.tiers.costs import Costs
 from gpu.tiers.disk import Disk
 from gpu.tiers.fingerprint import fingerprint
+from gpu.tiers.fleet import Fleet
 from gpu.tiers.folder import Folder
 from gpu.tiers.loading import Loader
 from gpu.tiers.storage import Storage, published_ids
@@ -39,7 +40,7 @@ def open_tiers(
     tiers: Tiers, runner: ModelRunner, batch: Batch, pool: SlotPool, tokenizer: str, listing: Listing
 ) -> OpenTiers:
     """While the pool is still empty."""
-    copier, disk = Copier(runner.keys, runner.values), None
+    copier, disk, fleet = Copier(runner.keys, runner.values), None, None
     if 0 < tiers.host_tokens < copier.page_tokens:
         raise DedupError(f"host_tokens is less than one page, which is {copier.page_tokens} tokens of this model")
     try:
@@ -47,11 +48,13 @@ def open_tiers(
     except RuntimeError as error:
         size = tiers.host_tokens * copier.bytes_per_token / 2**30
         raise DedupError(f"host_tokens={tiers.host_tokens:,} needs {size:,.1f} GiB, which can't be pinned") from error
+    identity = fingerprint(runner, tokenizer, _sample(runner, batch, pool)) if tiers.disk or tiers.fleet else ""
+    if tiers.fleet is not None:
+        fleet = Fleet(tiers.fleet, identity, copier)
     if tiers.disk is not None:
-        identity = fingerprint(runner, tokenizer, _sample(runner, batch, pool))
         disk = Disk(Folder(tiers.disk, identity), identity, tiers.disk_bytes, copier, published_ids(listing))
     costs = Costs(copier.seconds_to_load_a_page(np.arange(pool.capacity, dtype=np.int32)))
-    storage = Storage(pool, copier, tiers.host_tokens, disk, tiers.private_on_disk, listing)
+    storage = Storage(pool, copier, tiers.host_tokens, disk, tiers.private_on_disk, listing, fleet)
     return OpenTiers(storage, Loader(pool, copier, disk, costs))
 
 

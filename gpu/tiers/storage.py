@@ -1,19 +1,20 @@
 """Saves and finds pages across the tiers, and drops those that must go. All under the engine's lock."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from dedup.identity import tenant_scope
+from dedup.identity import PUBLIC, tenant_scope
 from dedup.tokens import Tokens
 from dedup.vocabulary import Listing, scopes_of
 from gpu.store.pool import Positions, SlotPool, Slots
 from gpu.store.tree import Owner
 from gpu.tiers.copier import Copier, HostCopy
 from gpu.tiers.disk import Disk
+from gpu.tiers.fleet import Fleet
 from gpu.tiers.pages import Page, Shelf, prefix_digests
 
 
@@ -52,7 +53,9 @@ class Storage:
         disk: Disk | None,
         private_on_disk: bool,
         listing: Listing,
+        fleet: Fleet | None = None,
     ) -> None:
+        self.fleet = fleet
         self.disk, self.host = disk, Shelf(host_tokens // copier.page_tokens)
         self._pool, self._copier, self._private_on_disk = pool, copier, private_on_disk
         self._held: dict[Page, HostPage] = {}
@@ -79,6 +82,21 @@ class Storage:
             for shelf in shelves:
                 shelf.touch(page)
         return Stored(start, stop, pages)
+
+    def fetch(self, owner: Owner, chunk: str, tokens: Tokens, start: int) -> Generator[None, None, Stored]:
+        """How far other engines have built a published chunk's `tokens`, from `start`."""
+        if self.fleet is None or owner.scope != PUBLIC or start == len(tokens):
+            return Stored(start, start, [])
+        pages: list[tuple[Page, HostPage | None]] = []
+        stop = start
+        for page, copy in (yield from self.fleet.fetch(chunk, tokens, start)):
+            stop = page.start + len(page.tokens)
+            pages.append((page, HostPage(copy, np.arange(page.start, stop, dtype=np.int32))))
+        return Stored(start, stop, pages)
+
+    def share(self, owner: Owner, chunk: str, tokens: Tokens, slots: Slots) -> None:
+        if self.fleet and owner.scope == PUBLIC:
+            self.fleet.share(chunk, tokens, self._pool.cell[slots])
 
     def spill(self, owner: Owner, chunk: str | None, tokens: Tokens, slots: Slots, start: int) -> None:
         """Save a path from `start` on, just before that part leaves the pool."""
@@ -127,6 +145,8 @@ class Storage:
         self._drop(is_stale)
         if self.disk and shrunk:
             self.disk.keep_only(published)
+        if self.fleet and PUBLIC in shrunk:
+            self.fleet.remove({chunk_id for chunk_id, _ in before.chunks[PUBLIC]} - published)
 
     def _may_write(self, owner: Owner) -> bool:
         return owner.kind != "blended" and (self._private_on_disk or not owner.is_private)

@@ -98,7 +98,7 @@ def run(options: argparse.Namespace) -> None:
         )
         engine = None
         if runs_a_model:
-            engine = stack.enter_context(_engine(settings, stack.enter_context(Vocabulary(settings.db))))
+            engine = stack.enter_context(_engine(settings, stack.enter_context(Vocabulary(settings.db)), stack))
         app = create_app(settings, engine)
         server.start_logging()
         warnings.simplefilter("ignore", ShortChunkWarning)  # It holds a tenant's words, and the response has it.
@@ -111,7 +111,7 @@ def run(options: argparse.Namespace) -> None:
         asyncio.run(server.serve(app, listener, greet))
 
 
-def _engine(settings: "Settings", vocabulary: Vocabulary) -> "Engine":
+def _engine(settings: "Settings", vocabulary: Vocabulary, stack: ExitStack) -> "Engine":
     chosen = argparse.Namespace(**settings.model_dump())
     model = open_model(chosen)  # First, since it sets the environment that torch reads as it loads.
     from gpu import Tiers
@@ -120,7 +120,14 @@ def _engine(settings: "Settings", vocabulary: Vocabulary) -> "Engine":
     if disk is None and (built := blocks_beside(settings.db)).is_dir():
         disk = built
         print(visible(f"Keeping blocks in {built}"), file=sys.stderr)
-    tiers = Tiers(disk=disk, **settings.model_dump(include={"host_tokens", "disk_bytes", "private_on_disk"}))
+    fleet = None
+    if settings.shared_state and settings.share_blocks:
+        from service.sharing.blocks import Blocks  # Needs an extra.
+
+        fleet = stack.enter_context(closing(Blocks(settings.shared_state)))
+    tiers = Tiers(
+        disk=disk, fleet=fleet, **settings.model_dump(include={"host_tokens", "disk_bytes", "private_on_disk"})
+    )
     passed_on = settings.model_dump(include={"tolerance", "cuda_graphs", "speculation"})
     return open_engine(chosen, vocabulary, model, max_stall=MAX_STALL, tiers=tiers, **passed_on)
 

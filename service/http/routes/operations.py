@@ -96,7 +96,7 @@ def _admin_metrics(state: State) -> Iterator[Metric]:
     yield GaugeMetricFamily("dedup_host_tokens", "In host memory, behind the pool.", pool.host_tokens)
     yield GaugeMetricFamily("dedup_disk_bytes", "The blocks on disk.", pool.disk_bytes)
     yield CounterMetricFamily("dedup_disk_dropped_tokens", "Pushed out or not written.", pool.disk_dropped_tokens)
-    yield CounterMetricFamily("dedup_loaded_tokens", "Brought back from host memory or disk.", pool.loaded_tokens)
+    yield CounterMetricFamily("dedup_loaded_tokens", "From host memory, disk or the fleet.", pool.loaded_tokens)
     prefetched = CounterMetricFamily("dedup_prefetched_tokens", "Fetched on a prediction.", labels=["outcome"])
     prefetched.add_metric(["useful"], pool.useful_prefetched_tokens)
     prefetched.add_metric(["wasted"], pool.wasted_prefetched_tokens)

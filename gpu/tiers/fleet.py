@@ -1,0 +1,105 @@
+"""The pages of public chunks, which engines with one fingerprint hand each other through a store of bytes."""
+
+import threading
+import time
+from collections.abc import Collection, Generator
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+
+from dedup.identity import PUBLIC, digest
+from dedup.tokens import Tokens, common_prefix
+from gpu.store.pool import Cells
+from gpu.store.tree import Owner
+from gpu.tiers.config import SharedBytes
+from gpu.tiers.copier import Copier, HostCopy
+from gpu.tiers.files import raw_bytes
+from gpu.tiers.pages import Page, prefix_digests
+
+FORMAT_VERSION = 1  # A value is a page's token IDs, and then its KV.
+STALL_SECONDS = 10.0  # A fetch that takes longer ends with what it has.
+RETRY_SECONDS = 2.0
+_READERS = 4
+_MOST_UPLOADS = 256  # Pages that wait in host memory for their turn.
+_OWNER = Owner(PUBLIC, "published")
+_ID = np.dtype("<i4")
+
+Fetched = list[tuple[Page, HostCopy]]
+
+
+class Fleet:
+    """Called under the engine's lock, and never waits there. A reading thread only fills host memory of its own."""
+
+    def __init__(self, store: SharedBytes, fingerprint: str, copier: Copier) -> None:
+        self._store, self._fingerprint, self._copier = store, fingerprint, copier
+        self._writer = ThreadPoolExecutor(1, "dedup-fleet-writer")  # One, so that a deletion follows its upload.
+        self._readers = ThreadPoolExecutor(_READERS, "dedup-fleet-reader")
+        self._room = threading.Semaphore(_MOST_UPLOADS)
+        self._closed = threading.Event()
+
+    def fetch(self, chunk: str, tokens: Tokens, start: int) -> Generator[None, None, Fetched]:
+        """The pages that continue the chunk's built `tokens` from `start`, each cut to where it agrees with them."""
+        found: Fetched = []
+        abandoned, deadline = threading.Event(), time.monotonic() + STALL_SECONDS
+        reading = self._readers.submit(self._read, chunk, tokens, start, found, abandoned)
+        try:
+            while not reading.done() and time.monotonic() < deadline:
+                yield None
+        finally:
+            abandoned.set()
+        return found.copy()
+
+    def share(self, chunk: str, tokens: Tokens, cells: Cells) -> None:
+        """From the first token, since what was resident may have been built as another chunk, or lost by the store."""
+        size = self._copier.page_tokens
+        for first, prefix in prefix_digests(_OWNER, tokens, 0, size):
+            if not self._room.acquire(blocking=False):
+                return
+            try:
+                copy = self._copier.offload(cells[first : first + size])
+            except torch.OutOfMemoryError:  # The request must not fail for a cache's sake.
+                self._room.release()
+                return
+            self._writer.submit(self._upload, self._key(chunk, prefix), tokens[first : first + size], copy)
+
+    def remove(self, chunks: Collection[str]) -> None:
+        """Under every fingerprint, since text can be recovered from KV."""
+        if chunks and not self._closed.is_set():
+            self._writer.submit(self._delete, chunks)
+
+    def close(self) -> None:
+        self._closed.set()
+        self._readers.shutdown(wait=False, cancel_futures=True)
+        self._writer.shutdown()
+
+    def _key(self, chunk: str, prefix: str) -> str:
+        return f"{chunk}/{digest(version=str(FORMAT_VERSION), fingerprint=self._fingerprint, prefix=prefix)}"
+
+    def _read(self, chunk: str, tokens: Tokens, start: int, found: Fetched, abandoned: threading.Event) -> None:
+        size = self._copier.page_tokens
+        for first, prefix in prefix_digests(_OWNER, tokens, start, size):
+            data = b"" if abandoned.is_set() else self._store.get(self._key(chunk, prefix)) or b""
+            count, rest = divmod(len(data), _ID.itemsize + self._copier.bytes_per_token)
+            if rest or not 0 < count <= size:
+                return
+            length = common_prefix(np.frombuffer(data, _ID, count), tokens[first : first + size])
+            if first + length <= start:
+                return
+            kv = self._copier.host_buffer(count)
+            raw_bytes(kv)[:] = np.frombuffer(data, np.uint8, offset=count * _ID.itemsize)
+            found.append((Page(_OWNER, chunk, first, prefix, tokens[first : first + length]), HostCopy(kv)))
+            if length < size:
+                return
+
+    def _upload(self, key: str, tokens: Tokens, copy: HostCopy) -> None:
+        try:
+            if copy.ready is not None:
+                copy.ready.synchronize()
+            self._store.put(key, b"".join([tokens.astype(_ID).tobytes(), raw_bytes(copy.kv)]))
+        finally:
+            self._room.release()
+
+    def _delete(self, chunks: Collection[str]) -> None:
+        while not self._store.delete_under(*chunks) and not self._closed.wait(RETRY_SECONDS):
+            pass
