@@ -22,7 +22,7 @@ def attention_over_spans(scene: Scene, context: int, new: int) -> Iterator[str]:
     config, device, dtype = scene.model.config, scene.model.device, scene.model.dtype
     heads, kv_heads, dim = config.num_attention_heads, config.num_key_value_heads, config.head_dim
     positions = np.arange(context, dtype=np.int32)
-    frames, pool = positions % (context // scene.chunks), SlotPool(context)
+    frames, pool = positions % (context // scene.chunks + 1), SlotPool(context)  # No span starts with a tile.
     table = pool.allocate(frames)
     pool.written[:] = True
     batch = Batch(pool, Capacity(new, 1, context), heads, kv_heads, device)
