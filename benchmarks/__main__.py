@@ -17,14 +17,16 @@ SELF_CONTAINED = (
     "plan_route",
     "token_gap",
     "tiers",
+    "gateway",
 )
-ON_DATA = ("traffic", "blend_quality")
+CHARTED = ("traffic", "blend_quality")
+ON_DATA = ("prediction", "residency", "routing", *CHARTED)
 EVERYTHING = (*SELF_CONTAINED, *ON_DATA)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--data", type=Path, help="a folder with traffic/ and qa/, for traffic and blend_quality")
+    parser.add_argument("--data", type=Path, help=f"a folder with traffic/ and qa/, for {', '.join(ON_DATA)}")
     parser.add_argument("--only", nargs="*", choices=EVERYTHING, help="with no names, it only draws")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="for results (default: %(default)s)")
     parser.add_argument("--chart", type=Path, default=Path("docs/chart.svg"), help="default: %(default)s")
@@ -36,7 +38,7 @@ def main() -> None:
     print(hardware())
     for name in EVERYTHING if options.only is None else options.only:
         print(f"\n## {name}", flush=True)
-        arguments = [options.data, "--out", options.out] if name in ON_DATA else []
+        arguments = [options.data] * (name in ON_DATA) + ["--out", options.out] * (name in CHARTED)
         if None in arguments:
             print("not measured: it needs --data")
         elif subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *arguments]).returncode:
