@@ -53,7 +53,7 @@ def report(chunk_count: int = 5000, rounds: int = ROUNDS) -> Iterator[str]:
     loading = _cpu_seconds(lambda: planner.predict(cord, tenant="a"))
     vocabulary.add_member("a group", "b")
     checking = _cpu_seconds(lambda: planner.predict(cord, tenant="a"))
-    yield f"once: {loading:.2f} s to load them, and {1000 * checking:.0f} ms after an unrelated change of the vocabulary"
+    yield f"once: {loading:.2f} s to load them, and {1000 * checking:.0f} ms after an unrelated change"
     for cues, length in ((2, 2048), (MOST_CUES, 2048), (MOST_CUES, 32_768)):
         prompts = [
             np.concatenate([*chunks[random.choice(min(chunk_count, 128), cues, replace=False)], literal[:length]])

@@ -15,6 +15,7 @@ MOST_CLASSIFIERS = 128
 MOST_FEATURES = 96
 _RIDGE = 2.0
 _NEWTON_STEPS = 12
+_RESIDUAL = 0.05  # The part of the gradient that a step may leave unexplained.
 _FOLDS = 3
 _LEAST_GAIN = 0.05  # The part of the base rate's log loss that it must save on tenants that it has not seen.
 _SHRINKS = (1.0, 0.8, 0.6, 0.4)
@@ -97,7 +98,7 @@ class _Texts:
             return None
         matrix, seen = self._matrix(columns), weights > 0
         solution = _newton(matrix[seen], labels[seen], weights[seen], self.base_logit(labels, fold))
-        return _Fit(columns, solution[:-1], float(solution[-1]), matrix @ solution)
+        return _Fit(columns, solution[:-1], float(solution[-1]), _times(matrix, solution))
 
     def _choose(self, labels: np.ndarray, fold: int) -> np.ndarray:
         """The features that say most of the label, by chi-squared."""
@@ -134,20 +135,37 @@ def _newton(matrix: np.ndarray, labels: np.ndarray, weights: np.ndarray, bias: f
     ridge = np.append(np.full(matrix.shape[1] - 1, _RIDGE), 1e-3)
 
     def cost(solution: np.ndarray) -> float:
-        return _loss(matrix @ solution.astype(np.float32), labels, weights) + float(ridge @ solution**2) / 2
+        return _loss(_times(matrix, solution), labels, weights) + float(ridge @ solution**2) / 2
 
     solution = np.append(np.zeros(matrix.shape[1] - 1), bias)
     for _ in range(_NEWTON_STEPS):
-        predicted, before = sigmoid(matrix @ solution.astype(np.float32)), cost(solution)
-        gradient = (weights * (predicted - labels)).astype(np.float32) @ matrix + ridge * solution
-        scaled = matrix * np.sqrt(weights * predicted * (1 - predicted), dtype=np.float32)[:, None]
-        step = np.linalg.solve(scaled.T @ scaled + np.diag(ridge), gradient)
+        predicted, before = sigmoid(_times(matrix, solution)), cost(solution)
+        gradient = _times(matrix.T, weights * (predicted - labels)) + ridge * solution
+        step = _step(matrix, weights * predicted * (1 - predicted), ridge, gradient)
         if gradient @ step < 0.01 * before:
             break
         while cost(solution - step) > before:
             step /= 2
         solution = solution - step
     return solution
+
+
+def _step(matrix: np.ndarray, curvatures: np.ndarray, ridge: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    """The gradient divided by the Hessian, which conjugate gradients never have to form."""
+    step, residual, direction = np.zeros(len(gradient)), gradient, gradient
+    for _ in range(len(gradient)):
+        if (size := residual @ residual) <= _RESIDUAL**2 * (gradient @ gradient):
+            break
+        curved = _times(matrix.T, curvatures * _times(matrix, direction)) + ridge * direction
+        length = size / (direction @ curved)
+        step, residual = step + length * direction, residual - length * curved
+        direction = residual + (residual @ residual) / size * direction
+    return step
+
+
+def _times(matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    """Not by BLAS, whose threads wait for each other: on a busy machine, fitting took 17 times as long."""
+    return np.asarray(np.einsum("ij,j->i", matrix, vector.astype(np.float32)))
 
 
 def _loss(logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> float:
