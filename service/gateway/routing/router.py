@@ -24,7 +24,7 @@ NEW_BOUND = 1.2  # A replica with more requests in flight, or more recent ones, 
 HOME_BOUND = 1.5  # The same for recent ones, where a spill would put a rare opening on a second replica.
 MOVE_BOUND = 2  # A replica with more requests in flight loses conversations.
 SLACK = 6
-HOME_SEATS = 2  # Seats that a replica may have beyond NEW_BOUND, for the sake of a rare opening.
+HOME_SEATS = 2  # Seats that a replica may have beyond HOME_BOUND, for the sake of a rare opening.
 
 Reason = Literal["conversation", "opening", "tenant", "spill", "moved"]
 
@@ -173,7 +173,7 @@ class Router:
         seat, seated, running = self._load.seats.get(key), self._load.seated, self._load.running.nominal
         if seat is not None and seat in order and running[seat] < _limit(running, order, MOVE_BOUND):
             return seat
-        most = NEW_BOUND * (sum(map(seated.__getitem__, order)) + 1) / len(order) + slack
+        most = bound * (sum(map(seated.__getitem__, order)) + 1) / len(order) + slack
         return self._within_bound(order, None, bound, crowded={n for n in order if seated[n] >= most})[0]
 
     def _home(self, trail: Trail, is_spread: bool) -> int | None:

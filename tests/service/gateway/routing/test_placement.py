@@ -67,6 +67,15 @@ def test_conversations_that_begin_together_are_spread_before_their_load_shows():
     assert max(busiest(secret, alone=False) for secret in range(10)) > 5
 
 
+def test_a_rare_opening_keeps_its_tenants_together_on_a_replica_that_has_somewhat_more_seats():
+    fleet, rare = router("ab"), Chat("t", 0, opening=0)
+    home, other = fleet.choose(*rare.next_turn()).replicas
+    for number in range(100):
+        send(fleet, Chat(f"n{number}", number), usable=[home if number < 70 else other])
+    assert send(fleet, rare).replicas[0] == home
+    assert {send(fleet, Chat(f"new{number}", number)).replicas[0] for number in range(10)} == {other}
+
+
 def test_a_tenant_keeps_its_seat_until_it_has_gone_quiet():
     fleet = router("ab")
     home, other = fleet.choose(*Chat("t", 0).next_turn()).replicas
