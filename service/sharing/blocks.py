@@ -50,13 +50,6 @@ class Blocks:
             raise DedupError(f"the block has {len(data):,} bytes, past the limit of {MAX_BYTES:,}")
         return bool(self._try(lambda: self._store(key, data)))
 
-    def count_leading(self, *keys: str) -> int:
-        """How many of the keys are there before the first that is not, in one round trip. A `get` may still miss."""
-        pipeline = self._link.client.pipeline(transaction=False)
-        for key in keys:
-            pipeline.exists(_PREFIX + key)
-        return [*(self._try(pipeline.execute) or ()), 0].index(0)
-
     def delete(self, *keys: str) -> bool:
         """Whether they are known to be gone. If not, try again later."""
         return not keys or self._try(lambda: self._link.client.unlink(*(_PREFIX + key for key in keys))) is not None

@@ -16,10 +16,9 @@ def blocks(server):
 
 
 def test_one_replica_gets_what_another_put(server, blocks):
-    assert all(blocks.put(key, data) for key, data in {"a": DATA, "b": b"", "d": b"d"}.items())
+    assert all(blocks.put(key, data) for key, data in {"a": DATA, "b": b""}.items())
     with closing(Blocks(server.url)) as other:
         assert [other.get(key) for key in "abc"] == [DATA, b"", None]
-        assert [other.count_leading(*keys) for keys in ("abcd", "ab", "ca", "")] == [2, 2, 0, 0]
         assert other.delete("a", "c")
     assert [blocks.get(key) for key in "ab"] == [None, b""]
 
@@ -52,8 +51,8 @@ def test_a_damaged_or_misplaced_block_is_a_miss_and_goes(server, blocks):
 def test_without_the_server_calls_miss_and_say_so_once(server, blocks, caplog, monkeypatch):
     monkeypatch.setattr(module, "_PAUSE_SECONDS", 0)
     with server.away():
-        outcomes = blocks.put("a", DATA), blocks.get("a"), blocks.count_leading("a"), blocks.delete("a")
-    assert outcomes == (False, None, 0, False)
+        outcomes = blocks.put("a", DATA), blocks.get("a"), blocks.delete("a")
+    assert outcomes == (False, None, False)
     assert len(caplog.records) == 1
     assert blocks.put("a", DATA)
 
