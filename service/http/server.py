@@ -1,6 +1,7 @@
 """Runs the application on a socket until a signal ends it."""
 
 import asyncio
+import gc
 import logging
 import signal
 import socket
@@ -63,6 +64,8 @@ async def serve(app: web.Application, listener: socket.socket, on_ready: Callabl
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_WRITES_SECONDS)
     await runner.setup()
+    gc.collect()
+    gc.freeze()  # Or each full collection would walk all that was imported, and stall every stream meanwhile.
     try:
         await web.SockSite(runner, listener, backlog=_BACKLOG).start()
         on_ready()
