@@ -57,7 +57,7 @@ class Warmth:
         return self._outcomes.get(entry) == "full"
 
     def doubt(self) -> None:
-        self._epoch = self._same_template = None
+        self._epoch = self._same_template = self._fault = None
         self.wake.set()
 
     def follow(self, entries: list[Entry]) -> None:

@@ -6,7 +6,6 @@ import secrets
 import shlex
 import signal
 import socket
-import statistics
 import subprocess
 import sys
 import time
@@ -17,6 +16,7 @@ from typing import NamedTuple
 import pytest
 import requests
 
+from dedup import Planner, Vocabulary
 from tests.service.connector.support import VLLM_ENVIRONMENT
 from tests.service.http.support import running
 from tests.service.sharing.support import Server
@@ -45,29 +45,32 @@ class Answer(NamedTuple):
     logprobs: list[float]
     prompt_tokens: int
     cached: int
-    first_token_seconds: float
+
+
+def call(method, url, key="none", **body):
+    reply = requests.request(
+        method, url, headers={"Authorization": f"Bearer {key}"}, json=body or None, timeout=PATIENCE
+    )
+    assert reply.ok, reply.text
+    return reply.json()
 
 
 def ask(url, question, key="none", **fields):
-    body = {"model": SMOL, "messages": [SYSTEM, {"role": "user", "content": question}], "max_tokens": 12, **fields}
-    body |= {"temperature": 0, "logprobs": True, "stream": True, "stream_options": {"include_usage": True}}
-    headers, events, started = {"Authorization": f"Bearer {key}"}, [], time.perf_counter()
-    with requests.post(
-        f"{url}/v1/chat/completions", json=body, headers=headers, stream=True, timeout=PATIENCE
-    ) as reply:
-        assert reply.ok, reply.text
-        for line in reply.iter_lines(chunk_size=None):
-            if line.startswith(b"data: {"):
-                events.append((time.perf_counter() - started, json.loads(line.removeprefix(b"data: "))))
-    said = [(at, choice) for at, event in events for choice in event["choices"] if choice.get("logprobs")]
-    usage = events[-1][1]["usage"]
-    return Answer(
-        "".join(choice["delta"]["content"] for _, choice in said),
-        [token["logprob"] for _, choice in said for token in choice["logprobs"]["content"]],
-        usage["prompt_tokens"],
-        usage["prompt_tokens_details"]["cached_tokens"],
-        said[0][0],
-    )
+    fields |= {"model": SMOL, "max_tokens": 12, "temperature": 0, "logprobs": True}
+    messages = [SYSTEM, {"role": "user", "content": question}]
+    reply = call("POST", f"{url}/v1/chat/completions", key, messages=messages, **fields)
+    (choice,), usage = reply["choices"], reply["usage"]
+    logprobs = [token["logprob"] for token in choice["logprobs"]["content"]]
+    cached = usage["prompt_tokens_details"]["cached_tokens"]
+    return Answer(choice["message"]["content"], logprobs, usage["prompt_tokens"], cached)
+
+
+def ask_after_the_opening(url, question):
+    """With the hit that vLLM's own cache gives to a salt that has sent the opening alone."""
+    with Vocabulary() as vocabulary:
+        opening = vocabulary.get(Planner(vocabulary, SMOL).publish_opening([SYSTEM])).text
+    call("POST", f"{url}/v1/completions", model=SMOL, prompt=opening, max_tokens=1, cache_salt="own")
+    return ask(url, question, cache_salt="own")
 
 
 def wait_for(condition):
@@ -115,12 +118,10 @@ def vllm(tmp_path):
 
 class Admin:
     def __init__(self, url, key):
-        self._url, self._headers = url, {"Authorization": f"Bearer {key}"}
+        self._url, self._key = url, key
 
     def call(self, method, path, **body):
-        reply = requests.request(method, self._url + path, headers=self._headers, json=body or None, timeout=PATIENCE)
-        assert reply.ok, reply.text
-        return reply.json()
+        return call(method, self._url + path, self._key, **body)
 
     def warming(self):
         return next(iter(self.call("GET", "/admin/fleet")["warming"]), {})
@@ -133,8 +134,9 @@ class Admin:
 
 
 def audit(url, keys, folder):
+    """Without the check of load, which asks for the same bits in any batch: by default vLLM doesn't promise that."""
     environment = os.environ | dict(zip(("AUDIT_KEY_A", "AUDIT_KEY_B"), keys, strict=True))
-    flags = ["--trials", "20", "--prompt-tokens", "128", "--out", folder]
+    flags = ["--prompt-tokens", "384", "--skip", "load", "--out", folder]
     subprocess.run([sys.executable, "-m", "service", "audit", url, *flags], env=environment, cwd=ROOT, check=False)
     (report,) = folder.glob("audit-*.json")
     return json.loads(report.read_text())["checks"]
@@ -148,13 +150,9 @@ def compare(answers, references):
     return max(abs(one - other) for one, other in zip(ours, theirs, strict=True))
 
 
-def median_seconds(answers):
-    return statistics.median(answer.first_token_seconds for answer in answers)
-
-
 def test_tenants_share_the_opening_and_nothing_else(vllm, db, add_tenant, tmp_path, capsys):
-    def newcomer(question=QUESTIONS[0], **fields):
-        return ask(gateway.url, question, add_tenant(f"tenant-{secrets.token_hex(4)}"), **fields)
+    def newcomer(question=QUESTIONS[0]):
+        return ask(gateway.url, question, add_tenant(f"tenant-{secrets.token_hex(4)}"))
 
     with vllm() as url:
         references = [ask(url, question, cache_salt=secrets.token_hex(16)) for question in QUESTIONS]
@@ -165,8 +163,7 @@ def test_tenants_share_the_opening_and_nothing_else(vllm, db, add_tenant, tmp_pa
         admin = Admin(gateway.url, admin_key)
         with vllm(db=db):
             wait_for(admin.warming)
-            unshared = [newcomer(question) for question in QUESTIONS]
-            assert [answer.cached for answer in unshared] == [0] * len(QUESTIONS)
+            assert [newcomer(), newcomer()] == [references[0]] * 2
             chunk = admin.call("POST", "/v1/chunks", messages=[SYSTEM], scope="public")["id"]
             opening, length = admin.wait_until_warm(), references[0].prompt_tokens
             assert 10 * BLOCK < opening < length - 2 * BLOCK
@@ -176,10 +173,8 @@ def test_tenants_share_the_opening_and_nothing_else(vllm, db, add_tenant, tmp_pa
             assert (first.cached, again.cached) == (opening, (length - 1) // BLOCK * BLOCK)
             assert [answer.cached for answer in shared] == [opening] * len(QUESTIONS)
             change = compare([first, again, *shared], [references[0], references[0], *references])
-            seconds = [median_seconds(answers) for answers in (unshared, shared)]
             print(f"\n{opening} of {length} tokens cached for a new tenant, and {again.cached} for a repeat")
             print(f"largest change in a log-probability: {change:.2g}")
-            print(f"first token: {seconds[0]:.2f} s unpublished, {seconds[1]:.2f} s published; {os.getloadavg()=}")
 
         wait_for(lambda: not admin.warming())
         with vllm(db=db):
@@ -189,26 +184,25 @@ def test_tenants_share_the_opening_and_nothing_else(vllm, db, add_tenant, tmp_pa
             compare([restarted], references[:1])
 
             checks = audit(gateway.url, [add_tenant("audit-a"), add_tenant("audit-b")], tmp_path / "audit")
-            statuses = {name: check["status"] for name, check in checks.items()}
-            del statuses["load"]  # It asks for the same bits in any batch, which vLLM does not promise by default.
-            assert statuses == dict.fromkeys(("usage", "timing", "canary", "context"), "pass")
 
             assert ask(gateway.url, QUESTIONS[0], acme).cached == opening
             admin.call("DELETE", f"/v1/chunks/{chunk}")
             time.sleep(2)  # The time in which a change is promised to be live.
             assert (ask(gateway.url, QUESTIONS[0], acme).cached, newcomer().cached) == (0, 0)
 
+    assert [checks[name]["status"] for name in ("usage", "timing", "canary", "context")] == ["pass"] * 4
 
-def test_a_second_replica_fetches_what_the_first_built(vllm, db, add_tenant, tmp_path):
+
+def test_a_second_replica_fetches_the_very_bits_that_the_first_built(vllm, db, add_tenant, tmp_path):
     """Each follows the sidecar through a file of its own, as on another machine."""
-    admin_key, keys, settings = add_tenant("admin"), [add_tenant("acme"), add_tenant("bolt")], tmp_path / "dedup.toml"
+    admin_key, settings = add_tenant("admin"), tmp_path / "dedup.toml"
     with Server(tmp_path) as server:
         settings.write_text(f'shared_state = "{server.url}"')
         with running("--backend", vllm.url, "--db", db, "--config", settings) as gateway:
             admin = Admin(gateway.url, admin_key)
             with vllm(db=tmp_path / "first.db", shared_state=server.url):
                 wait_for(admin.warming)
-                reference = ask(gateway.url, QUESTIONS[0], keys[0])
+                own_hit = ask_after_the_opening(vllm.url, QUESTIONS[0])
                 admin.call("POST", "/v1/chunks", messages=[SYSTEM], scope="public")
                 opening = admin.wait_until_warm()
                 wait_for(lambda: len(server.client.keys("dedup:blocks:*")) == opening // BLOCK)
@@ -216,7 +210,8 @@ def test_a_second_replica_fetches_what_the_first_built(vllm, db, add_tenant, tmp
             wait_for(lambda: not admin.warming())
             with vllm(db=tmp_path / "second.db", shared_state=server.url):
                 assert admin.wait_until_warm() == opening
-                answer = ask(gateway.url, QUESTIONS[0], keys[1])
+                gateway.kill()  # Its requests of one token could join a batch, and so change the last bits.
+                answers = [ask(vllm.url, QUESTIONS[0], cache_salt=salt) for salt in ("one", "another")]
 
-    assert (reference.cached, answer.cached, opening > 10 * BLOCK) == (0, opening, True)
-    compare([answer], [reference])
+    assert [answer.cached for answer in answers] == [opening] * 2
+    assert answers[-1] == own_hit

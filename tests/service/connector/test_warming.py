@@ -174,6 +174,16 @@ async def test_a_passing_fault_is_reported_once_and_retried(front, sidecar, voca
     assert (replica.cached("acme", OPENING), caplog.text.count("can't be warmed")) == (WHOLE, 1)
 
 
+async def test_a_restart_ends_an_earlier_fault(front, sidecar, vocabulary):
+    replica = await front()
+    replica.status = 503
+    publish(vocabulary)
+    sidecar.watch(replica)
+    await until(lambda: sidecar.status(replica)["fault"])
+    sidecar.warmer.restarted(replica.url)
+    assert sidecar.status(replica)["fault"] is None
+
+
 async def test_chunks_without_room_are_left_out_until_there_is_some(front, sidecar, vocabulary):
     replica, texts = await front(memory_bytes=14 * BLOCK_BYTES), [ids(seed, 150) for seed in range(4)]
     chunks = [publish(vocabulary, tokens) for tokens in texts]
