@@ -66,7 +66,8 @@ class Gateway:
         if self._routing_secret != self.standings.routing_secret:
             self._routing_secret, self._routers = self.standings.routing_secret, {}
         if model not in self._routers:
-            self._routers[model] = Router([replica.url for replica in self.fleet.replicas], self._routing_secret)
+            urls = [replica.url for replica in self.fleet.replicas]
+            self._routers[model] = Router(urls, self._routing_secret, alone=not self.state.settings.shared_state)
         return self._routers[model]
 
     def trust(self, standing: Standing) -> Trust:
