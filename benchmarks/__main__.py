@@ -18,6 +18,8 @@ SELF_CONTAINED = (
     "token_gap",
     "tiers",
     "gateway",
+    "propagation",
+    "failover",
 )
 CHARTED = ("traffic", "blend_quality")
 ON_DATA = ("prediction", "residency", "routing", *CHARTED)
