@@ -243,9 +243,11 @@ class Engine:
         with self._driver.locked():
             shop, pool = self._shop, self._shop.store.pool
             built, size = shop.builder.built_tokens, shop.runner.bytes_per_token
-            slots = pool.capacity, pool.free, pool.cached, pool.in_use, pool.peak
-            prefetched = {"useful_prefetched_tokens": pool.useful, "wasted_prefetched_tokens": pool.wasted}
-            return Stats(*slots, built, size, pool.merged, **prefetched, **shop.tiers.figures() if shop.tiers else {})
+            more = {"useful_prefetched_tokens": pool.useful, "wasted_prefetched_tokens": pool.wasted}
+            more |= shop.tiers.figures() if shop.tiers else {}
+            return Stats(
+                pool.capacity, pool.free, pool.cached, pool.in_use, pool.peak, built, size, pool.merged, **more
+            )
 
     def tenant_tokens(self) -> dict[str, int]:
         """For the operator only: the logical size of each tenant's cache."""

@@ -30,7 +30,7 @@ class Disk:
         self._writer = ThreadPoolExecutor(1, "dedup-disk-writer")  # One, so that a deletion follows its write.
         self._readers = ThreadPoolExecutor(READERS, "dedup-disk-reader")
         self._writes: dict[Page, tuple[HostCopy, Future[bool]]] = {}
-        self._last: Future[object] | None = None
+        self._last: Future[bool] | Future[None] | None = None
         folder.keep_only(chunk_ids)
         found = self._scan()
         self.shelf = Shelf(budget or (shutil.disk_usage(folder.root).free + sum(map(self._size, found))) // 2)
