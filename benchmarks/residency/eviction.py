@@ -62,4 +62,4 @@ def mooncake(trace: Path) -> Iterator[str]:
     with patch.object(ranking, "ATTENTION_DOUBLES_AT", ranking.ATTENTION_DOUBLES_AT // MOONCAKE_BLOCK):
         for size in MOONCAKE_SIZES:
             lru, ours = (sum(send(store, prompt, "all") for prompt in prompts) / total for store in stores(size))
-            yield f"Mooncake, {size * MOONCAKE_BLOCK:,} tokens: {ours:.2%} of blocks hit, and {lru:.2%} under LRU"
+            yield f"Mooncake, {size * MOONCAKE_BLOCK:,} tokens: {ours:.3%} of blocks hit, and {lru:.3%} under LRU"

@@ -81,8 +81,9 @@ def _foreknowledge(engine: Engine, coming: list[Request]) -> Callable[[], list[P
 
 def policies(log: Path, names: list[str]) -> Iterator[str]:
     tokenizer = load_tokenizer(MODEL)
-    bench = Bench(random_llama(SPECK | {"vocab_size": len(tokenizer)}, "cpu"), tokenizer, mined_vocabulary(log))
     requests = requests_of(read_rows(log), MODEL)
+    shape = {"vocab_size": len(tokenizer), "max_position_embeddings": max(len(r.tokens) for r in requests) + 1}
+    bench = Bench(random_llama(SPECK | shape, "cpu"), tokenizer, mined_vocabulary(log))
     tenants = sorted({request.tenant for request in requests})
     halves = [[r for r in requests if tenants.index(r.tenant) % 2 == side] for side in (0, 1)]
     totals, pools = {name: Counter() for name in names}, []

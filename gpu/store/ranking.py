@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 # A use counts half once the pool has been filled so many times since. A conversation ends, so its past says little;
 # a published chunk is asked for by many, at a steady rate.
-PRIVATE_HALF_LIFE, PUBLISHED_HALF_LIFE = 0.5, 4.0
+PRIVATE_HALF_LIFE, PUBLISHED_HALF_LIFE = 0.125, 4.0
 ATTENTION_DOUBLES_AT = 32_768  # About the position where attention costs as much as the rest of a token.
 _rank = attrgetter("rank")
 
@@ -38,7 +38,9 @@ class Ranking:
         def counted(uses: float) -> float:
             if not is_use:
                 return uses
-            return max(uses, self._now) + half_life * math.log2(1 + 2 ** (-abs(uses - self._now) / half_life))
+            both = max(uses, self._now) + half_life * math.log2(1 + 2 ** (-abs(uses - self._now) / half_life))
+            # Private uses count as two at most, or a long conversation that has ended would outrank a live one.
+            return both if chunk else min(both, self._now + half_life)
 
         if chunk is not None:
             self._chunk_uses[chunk] = counted(self._chunk_uses.get(chunk, -math.inf))

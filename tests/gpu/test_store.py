@@ -72,6 +72,14 @@ def test_eviction_takes_only_what_is_needed_from_the_end_of_the_oldest_path():
     store.validate()
 
 
+def test_a_long_conversation_that_has_ended_gives_way_to_live_ones():
+    store = BlockStore(12)
+    trees = [store.private(tenant).exact for tenant in "abcd"]
+    for tree in (*[trees[0]] * 200, *trees[1:]):
+        put(store, tree, [1, 2, 3, 4], tenant_of(store, tree)).release()
+    assert [depth(tree, [1, 2, 3, 4]) for tree in trees] == [0, 4, 4, 4]
+
+
 def test_a_request_that_holds_the_end_of_a_path_does_not_strand_its_start():
     store = BlockStore(8)
     tree = store.published("public")
