@@ -5,28 +5,39 @@ import gc
 import os
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from benchmarks.common import MODEL, hardware, longest_licence, medians
 from dedup import Vocabulary
+from dedup.licences import find_licences
+from dedup.text.loading import load_tokenizer
 from gpu import Engine, Tiers
 from gpu.model.support import load_model
 
+EVICTED_TOKENS = 1024
 
-def restart(model: Any, text: str, tokens: int) -> Iterator[str]:
-    """From a loaded model to an engine whose pool has the chunk. The warm start also hashes the weights."""
+
+def licences_within(tokenizer: Any, tokens: int) -> Iterator[str]:
+    for text in find_licences().values():
+        if (length := len(tokenizer.encode(text))) <= tokens:
+            tokens -= length
+            yield text
+
+
+def restart(model: Any, texts: Iterable[str], tokens: int) -> Iterator[str]:
+    """From a loaded model to an engine whose pool has the chunks. The warm start also hashes the weights."""
     vocabulary = Vocabulary()
-    chunk = vocabulary.publish(text, opening=True)
+    chunks = vocabulary.publish_many(texts, opening=True)
 
     def start(tiers: Tiers | None) -> tuple[float, float, int]:
         gc.collect()
         started = time.perf_counter()
         with Engine(model, vocabulary, kv_tokens=tokens, tiers=tiers) as engine:
             opened = time.perf_counter()
-            built = engine.warm(chunk)
+            built = engine.warm(chunks)
             return time.perf_counter() - started, time.perf_counter() - opened, built
 
     with tempfile.TemporaryDirectory(dir=".") as folder:  # /tmp may be memory.
@@ -74,14 +85,16 @@ def _leave_page_cache(folder: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--tokens", type=int, default=4096, help="of a licence (default: %(default)s)")
-    options = parser.parse_args()
-    model, text = load_model(options.model, None, None), longest_licence()
-    print(f"{options.model} on {model.device}; {hardware()}")
-    print(*restart(model, text, options.tokens), sep="\n", flush=True)
-    print(
-        f"{options.tokens // 4:,} evicted tokens, median of 3:", *by_tier(model, text, options.tokens // 4, 3), sep="\n"
+    parser.add_argument(
+        "--tokens", type=int, nargs="+", default=[4096, 32_768], help="of licences, to restart (default: %(default)s)"
     )
+    options = parser.parse_args()
+    model, tokenizer = load_model(options.model, None, None), load_tokenizer(options.model)
+    print(f"{options.model} on {model.device}; {hardware()}")
+    for tokens in options.tokens:
+        print(*restart(model, licences_within(tokenizer, tokens), tokens), sep="\n", flush=True)
+    print(f"{EVICTED_TOKENS:,} evicted tokens, median of 3:")
+    print(*by_tier(model, longest_licence(), EVICTED_TOKENS, 3), sep="\n")
 
 
 if __name__ == "__main__":
