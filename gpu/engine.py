@@ -10,7 +10,7 @@ from dedup import Cord, DedupError, PromptError, Vocabulary, VocabularyError
 from dedup.blending import DEFAULT_TOLERANCE, TAIL, require_tolerance
 from dedup.catalog import Catalog
 from dedup.errors import is_number, require_int
-from dedup.identity import require_name
+from dedup.identity import require_name, tenant_scope
 from dedup.prediction import Predictor
 from dedup.published import PublishedChunk
 from dedup.text.encoder import Prompt, PromptEncoder
@@ -213,8 +213,11 @@ class Engine:
             if self._storage and quota_tokens is not None:
                 self._storage.forget(tenant, chunks_too=True)
 
-    def forget(self, tenant: str) -> None:
-        """Drop a tenant's cached KV, history and tokenised text. Its requests under way finish, and keep nothing."""
+    def forget(self, tenant: str) -> bool:
+        """Drop a tenant's cached KV, history and tokenised text. Its requests under way finish, and keep nothing.
+
+        Returns False, with a warning, if a file of its blocks may be left on disk. Another call tries again.
+        """
         self._encoder.forget(tenant)
         if self._foresight:
             self._foresight.forget(tenant)
@@ -224,6 +227,7 @@ class Engine:
             if self._storage:
                 self._storage.forget(tenant)
         self._wait_for_disk()
+        return not (self._storage and self._storage.disk and self._storage.disk.has_leftovers(tenant_scope(tenant)))
 
     def merge(self) -> int:
         """Keep one copy of the prefixes that tenants have each computed, and return how many tokens that freed.

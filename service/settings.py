@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import ErrorDetails
 
 from dedup import DedupError
@@ -23,11 +23,20 @@ _MAX_CHARACTERS = 16_000_000
 _ENVIRONMENT = "in the environment"
 _TABLES = ("defaults", "tenants")
 
+
+def _no_switch(value: object) -> object:
+    if isinstance(value, bool):  # It would be read as 0 or 1.
+        raise ValueError("it must be a number")
+    return value
+
+
 Reuse = Literal["off", "exact", "blend"]
-Count = Annotated[int, Field(ge=0)]
-Positive = Annotated[int, Field(ge=1)]
-Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-Interval = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Integer = Annotated[int, BeforeValidator(_no_switch)]
+Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_no_switch)]
+Count = Annotated[Integer, Field(ge=0)]
+Positive = Annotated[Integer, Field(ge=1)]
+Seconds = Annotated[Number, Field(ge=0)]
+Interval = Annotated[Number, Field(gt=0)]
 Name = Annotated[str, Field(min_length=1)]
 
 
@@ -75,19 +84,19 @@ class Settings(BaseModel):
     plan_seconds: Interval = 2
     db: Path = Path(DEFAULT_DB)
     host: Name = "127.0.0.1"
-    port: Annotated[int, Field(ge=0, le=65_535)] = 8000
+    port: Annotated[Integer, Field(ge=0, le=65_535)] = 8000
     kv_tokens: Annotated[int, Field(ge=2)] = 32_768
     device: Name | None = None
     dtype: Name | None = None
     reproducible: bool = True
     cuda_graphs: bool = True
-    tolerance: Annotated[float, Field(gt=0, le=1, allow_inf_nan=False)] = DEFAULT_TOLERANCE
+    tolerance: Annotated[Number, Field(gt=0, le=1)] = DEFAULT_TOLERANCE
     merge_seconds: Seconds = 0
     host_tokens: Count = 0
-    disk: Path | None = None
+    disk: Path | Literal[False] | None = None
     disk_bytes: Positive | None = None
     private_on_disk: bool = False
-    speculation: Annotated[float, Field(ge=0, le=0.5, allow_inf_nan=False)] = 0
+    speculation: Annotated[Number, Field(ge=0, le=0.5)] = 0
     shared_state: Name | None = Field(None, repr=False)  # It may hold a password.
     share_blocks: bool = True
     tenant_header: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] | None = None
@@ -138,12 +147,14 @@ class Settings(BaseModel):
             require_name("a tenant's name", name)
         return tenants
 
-    @field_validator("tolerance", mode="before")
+    @field_validator("disk", mode="before")
     @classmethod
-    def _tolerance_is_no_switch(cls, tolerance: object) -> object:
-        if isinstance(tolerance, bool):  # It would be read as 1, which repairs nothing.
-            raise ValueError(f"it must be a number, such as {DEFAULT_TOLERANCE}")
-        return tolerance
+    def _disk_is_a_folder_or_off(cls, disk: object) -> object:
+        if disk is False or disk == "false":
+            return False
+        if not (disk and isinstance(disk, str | Path)):  # An empty path would be the working folder.
+            raise ValueError("it must be the path of a folder, or false for none")
+        return disk
 
     @field_validator("db")
     @classmethod
@@ -205,6 +216,8 @@ def _explain(problem: ErrorDetails, origins: Mapping[str, str]) -> str:
         return f"{key} is wrong: {cause}"
     if len(path) == 1 and path[0] in Policy.model_fields:
         return f"{key} belongs under [defaults] or [tenants.NAME]"
+    if path[0] in _TABLES and path[-1] in Settings.model_fields:
+        return f"{key} belongs at the top, before any [table]"
     table = Backend if path[0] == "backends" else Policy if path[1:] else Settings
     return f"{key} is not a setting{_suggestion(path[-1], table.model_fields)}"
 

@@ -5,10 +5,12 @@ import time
 import warnings
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from safetensors import SafetensorError
 
+from dedup import DedupError
 from gpu.tiers.copier import Copier, HostCopy
 from gpu.tiers.files import BadPageError, describe_page, read_page, write_page
 from gpu.tiers.folder import Folder
@@ -31,7 +33,12 @@ class Disk:
         self._readers = ThreadPoolExecutor(READERS, "dedup-disk-reader")
         self._writes: dict[Page, tuple[HostCopy, Future[bool]]] = {}
         self._last: Future[bool] | Future[None] | None = None
-        folder.keep_only(chunk_ids)
+        self._undeleted: dict[Path, str] = {}  # With their scopes. Only the writer changes these two.
+        self._sweep_failed = False
+        try:
+            folder.keep_only(chunk_ids)
+        except OSError as error:
+            raise DedupError(f"can't delete a removed chunk's blocks in {folder.root}: {error.strerror}") from error
         found = self._scan()
         self.shelf = Shelf(budget or (shutil.disk_usage(folder.root).free + sum(map(self._size, found))) // 2)
         for page in found:
@@ -69,7 +76,21 @@ class Disk:
         self._delete(page)
 
     def keep_only(self, chunk_ids: Collection[str]) -> None:
-        self._later(lambda: self._folder.keep_only(chunk_ids))
+        self._later(partial(self._sweep, chunk_ids))
+
+    def delete_again(self, scope: str, chunk_ids: Collection[str]) -> None:
+        """Retry the deletions that have failed, and may have left some of a scope's blocks."""
+
+        def retry() -> None:
+            for path in [path for path, owner in self._undeleted.items() if owner == scope]:
+                self._unlink(path, scope)
+            if self._sweep_failed:
+                self._sweep(chunk_ids)
+
+        self._later(retry)
+
+    def has_leftovers(self, scope: str) -> bool:
+        return self._sweep_failed or scope in list(self._undeleted.values())
 
     def settle(self) -> None:
         """Forget the writes that have ended, and the pages of those that failed."""
@@ -111,7 +132,23 @@ class Disk:
         return page in self.shelf
 
     def _delete(self, page: Page) -> None:
-        self._later(lambda: self._folder.path_of(page).unlink(missing_ok=True))
+        self._later(partial(self._unlink, self._folder.path_of(page), page.owner.scope))
+
+    def _unlink(self, path: Path, scope: str) -> None:
+        try:
+            path.unlink(missing_ok=True)
+        except OSError:
+            self._undeleted[path] = scope
+            raise
+        self._undeleted.pop(path, None)
+
+    def _sweep(self, chunk_ids: Collection[str]) -> None:
+        try:
+            self._folder.keep_only(chunk_ids)
+        except OSError:
+            self._sweep_failed = True
+            raise
+        self._sweep_failed = False
 
     def _later(self, change: Callable[[], None]) -> None:
         def attempt() -> None:
@@ -139,6 +176,7 @@ class Disk:
         except (OSError, SafetensorError) as error:
             warnings.warn(f"can't write blocks to {self._folder.root}: {_cause(error)}", stacklevel=1)
             return False
+        self._undeleted.pop(self._folder.path_of(page), None)
         return True
 
     def _read(self, page: Page) -> tuple[HostCopy, float]:

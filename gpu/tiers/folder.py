@@ -15,6 +15,7 @@ from gpu.tiers.files import CHUNK_DIGITS, file_name
 from gpu.tiers.pages import Page
 
 _BLOCKS, _SCRATCH = "blocks-", "scratch-"
+_IN_USE = "dedup-engine.lock"  # Marks a folder as ours to delete, so no other program may use the name.
 _PUBLISHED = re.compile(rf"([0-9a-f]{{{CHUNK_DIGITS}}})-[0-9a-f]{{32}}\.safetensors")
 
 
@@ -30,7 +31,7 @@ class Folder:
             with FileLock(self.root / "lock"):  # Or another engine could sweep the scratch before it is locked.
                 self._sweep_scratch()
                 self.scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=self.root))
-                lock = FileLock(self.scratch / "lock", thread_local=False)
+                lock = FileLock(self.scratch / _IN_USE, thread_local=False)
                 lock.acquire()
         except OSError as error:
             cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
@@ -51,7 +52,7 @@ class Folder:
                 path.unlink(missing_ok=True)
 
     def _sweep_scratch(self) -> None:
-        for lock_file in self.root.glob(f"{_SCRATCH}*/lock"):
+        for lock_file in self.root.glob(f"{_SCRATCH}*/{_IN_USE}"):
             lock = FileLock(lock_file)
             try:
                 lock.acquire(blocking=False)

@@ -128,6 +128,8 @@ class Storage:
     def forget(self, tenant: str, *, chunks_too: bool = False) -> None:
         scope = tenant_scope(tenant)
         self._drop(lambda page: page.owner.scope == scope and (chunks_too or not page.chunk))
+        if self.disk:
+            self.disk.delete_again(scope, self._published)
 
     def follow(self, before: Listing, now: Listing) -> None:
         """Drop what removed chunks held. Blended KV has seen chunks, so it goes when its tenant loses any."""

@@ -10,7 +10,7 @@ import warnings
 from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING
 
-from dedup import ShortChunkWarning, Vocabulary
+from dedup import DedupError, ShortChunkWarning, Vocabulary
 from service.accounts import LOCAL, Accounts
 from service.commands.options import (
     DEFAULT_MODEL,
@@ -63,7 +63,7 @@ def register(commands: Subcommands) -> None:
         "--kv-tokens", type=positive, metavar="N", help="the pool's size (default: 32768), or each backend's"
     )
     parser.add_argument("--host-tokens", type=int, metavar="N", help="KV in host memory, behind the pool (default: 0)")
-    parser.add_argument("--disk", metavar="DIR", help="a folder for blocks (default: `vocab build`'s, if it exists)")
+    parser.add_argument("--disk", metavar="DIR", help="for blocks, or false (default: `vocab build`'s, if any)")
     parser.add_argument(
         "--speculation", type=float, metavar="SHARE", help="of the pool, for predicted chunks (default: 0)"
     )
@@ -90,6 +90,8 @@ def run(options: argparse.Namespace) -> None:
     runs_a_model = settings.tokenizer is None and not settings.backends
     if not runs_a_model and (unused := [name for name in _FOR_AN_ENGINE if name in settings.model_fields_set]):
         warnings.warn(f"this server runs no model, so it ignores {', '.join(unused)}", stacklevel=1)
+    if runs_a_model:
+        _spare_anothers_blocks(settings)
     with ExitStack() as stack:
         listener = stack.enter_context(server.bind(settings.host, settings.port))
         urls = ", ".join(backend.url for backend in settings.backends)
@@ -126,10 +128,20 @@ def _engine(settings: "Settings", vocabulary: Vocabulary, stack: ExitStack) -> "
 
         fleet = stack.enter_context(closing(Blocks(settings.shared_state)))
     tiers = Tiers(
-        disk=disk, fleet=fleet, **settings.model_dump(include={"host_tokens", "disk_bytes", "private_on_disk"})
+        disk=disk or None, fleet=fleet, **settings.model_dump(include={"host_tokens", "disk_bytes", "private_on_disk"})
     )
     passed_on = settings.model_dump(include={"tolerance", "cuda_graphs", "speculation"})
     return open_engine(chosen, vocabulary, model, max_stall=MAX_STALL, tiers=tiers, **passed_on)
+
+
+def _spare_anothers_blocks(settings: "Settings") -> None:
+    """The engine deletes the blocks of unpublished chunks, so a misspelt `db` would cost a whole build."""
+    is_new = not settings.db.exists() and not settings.shared_state
+    if is_new and settings.disk and any(settings.disk.expanduser().glob("blocks-*/*.safetensors")):
+        raise DedupError(
+            f"{settings.disk} holds another vocabulary's blocks, since {settings.db} does not exist: "
+            "give that one as --db, or choose another folder"
+        )
 
 
 def _warn_of_unused_policies(settings: "Settings", tenants: set[str]) -> None:

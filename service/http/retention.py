@@ -11,12 +11,12 @@ from service.http.admission import Places
 class Retention:
     """One timer for each tenant, started by the first request after a drop. So nothing outlives the retention time."""
 
-    def __init__(self, drop: Callable[[str], Awaitable[None]], places: Places) -> None:
+    def __init__(self, drop: Callable[[str], Awaitable[bool]], places: Places) -> None:
         self._drop = drop
         self._places = places
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._erasures: Counter[str] = Counter()
-        self._dropping: set[asyncio.Future[None]] = set()
+        self._dropping: set[asyncio.Future[bool]] = set()
 
     @contextmanager
     def keeping(self, tenant: str, seconds: float | None) -> Iterator[None]:
@@ -30,9 +30,10 @@ class Retention:
             if self._erasures[tenant] != erasures:  # The work began before an erasure, and may have written after it.
                 self._start_drop(tenant)
 
-    async def erase(self, tenant: str) -> None:
+    async def erase(self, tenant: str) -> bool:
+        """Whether all of it could be deleted."""
         self._erasures[tenant] += 1
-        await asyncio.shield(self._start_drop(tenant))
+        return await asyncio.shield(self._start_drop(tenant))
 
     async def close(self) -> None:
         for timer in self._timers.values():
@@ -48,7 +49,7 @@ class Retention:
             self._arm(tenant, seconds)
         self._start_drop(tenant)
 
-    def _start_drop(self, tenant: str) -> asyncio.Future[None]:
+    def _start_drop(self, tenant: str) -> asyncio.Future[bool]:
         task = asyncio.ensure_future(self._drop(tenant))
         self._dropping.add(task)
         task.add_done_callback(self._dropping.discard)

@@ -113,13 +113,12 @@ class State:
             raise DedupError(f"the limits of the tenant {tenant!r} don't fit: {error}") from None
         self._limited.add(tenant)
 
-    async def _forget(self, tenant: str) -> None:
+    async def _forget(self, tenant: str) -> bool:
         for forget in self.on_forget:
             forget(tenant)
         for planner in self._distinct_planners():
             await asyncio.to_thread(planner.forget, tenant)
-        if self.engine is not None:
-            await asyncio.to_thread(self.engine.forget, tenant)
+        return self.engine is None or await asyncio.to_thread(self.engine.forget, tenant)
 
 
 STATE = web.AppKey("state", State)

@@ -135,6 +135,33 @@ def test_a_tenants_blocks_last_only_as_long_as_their_engine(spilling, tmp_path):
     assert files(beside) == []
 
 
+@pytest.mark.parametrize("has_chunk", [False, True])
+def test_an_erasure_that_leaves_a_file_says_so_and_can_be_repeated(vocabulary, spilling, monkeypatch, has_chunk):
+    def refuse(*_, **__):
+        raise PermissionError(13, "Permission denied")
+
+    engine, own = spilling("disk"), vocabulary.publish(text(DOCUMENT), scope="tenant:a") if has_chunk else None
+    ask(engine, PROMPT)
+    flush(engine)
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "unlink", refuse)
+        if own:
+            vocabulary.remove(own)
+        with pytest.warns(UserWarning, match="can't delete"):
+            assert not engine.forget("a")
+        assert has_chunk or engine.forget("b")
+        assert files(engine)
+    assert engine.forget("a")
+    assert files(engine) == []
+
+
+def test_a_folder_that_only_looks_like_scratch_is_left_alone(spilling, tmp_path):
+    (theirs := tmp_path / "kv" / "scratch-project").mkdir(parents=True)
+    (theirs / "lock").write_text("theirs")
+    spilling("disk")
+    assert (theirs / "lock").read_text() == "theirs"
+
+
 def test_a_full_disk_loses_nothing_else(model, vocabulary, spilling, written, chunk):
     engine, other = spilling("disk"), vocabulary.publish(text(ids(3, 126)))
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)

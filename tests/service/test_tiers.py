@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -66,6 +67,18 @@ async def test_a_time_limit_holds_in_a_tier(serve, engine, add_tenant):
     assert await cached(user, "/v1/completions", False) == 0
 
 
+@pytest.mark.parametrize("place", ["disk"])
+async def test_a_receipt_says_when_the_disk_kept_a_file(serve, engine, add_tenant, monkeypatch):
+    user = User(await serve(engine), add_tenant("a"))
+    await cached(user, "/v1/completions", False)
+    flush(engine)
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "unlink", Mock(side_effect=PermissionError(13, "Permission denied")))
+        with pytest.warns(UserWarning, match="can't delete"):
+            assert (await user.call("DELETE", "/v1/data"))["erased"] is False
+    assert ((await user.call("DELETE", "/v1/data"))["erased"], files(engine)) == (True, [])
+
+
 @pytest.fixture
 def published(dedup):
     with Vocabulary("dedup.db") as vocabulary:
@@ -88,6 +101,14 @@ def test_after_a_build_an_engine_starts_warm_and_a_second_build_computes_nothing
 def test_a_build_that_does_not_fit_says_so(dedup, tiny_folder, published):
     assert "raise --disk-bytes" in dedup("vocab", "build", "--model", tiny_folder, "--disk-bytes", 70_000, fails=True)
     assert 0 < sum(file.stat().st_size for file in Path("dedup.db.blocks").rglob("*.safetensors")) <= 70_000
+
+
+def test_a_misspelt_vocabulary_does_not_cost_the_build(dedup, tiny_folder, published):
+    dedup("vocab", "build", "--model", tiny_folder)
+    built = set(Path("dedup.db.blocks").rglob("*.safetensors"))
+    flags = ("--model", tiny_folder, "--db", "typo.db", "--disk", "dedup.db.blocks", "--port", 0)
+    assert "typo.db does not exist" in dedup("serve", *flags, fails=True)
+    assert set(Path("dedup.db.blocks").rglob("*.safetensors")) == built != set()
 
 
 def test_a_build_needs_chunks(dedup):

@@ -61,9 +61,9 @@ async def _erase(state: State, caller: Caller, tenant: str) -> dict[str, Any]:
     access = ChunkAccess(state.vocabulary, caller)
     removed = await state.workers.run(caller.tenant, lambda: access.erase(tenant))
     of_backends = await state.gateway.erase(tenant) if state.gateway else {}
-    await state.retention.erase(tenant)
+    erased = await state.retention.erase(tenant)
     await state.release_chunks(caller, removed)
-    return {"tenant": tenant, "erased": True, "chunks_removed": len(removed), **of_backends}
+    return {"tenant": tenant, "erased": erased, "chunks_removed": len(removed), **of_backends}
 
 
 _ENTRY = record(id=INTEGER, at=NUMBER, actor=STRING, action=STRING, subject=STRING, scope=OPTIONAL_STRING)

@@ -56,12 +56,20 @@ def test_blend_is_the_default_only_when_it_is_all_that_is_allowed():
         ('db = ":memory:"', "needs a file"),
         ("tolerance = 0", "tolerance .* greater than 0"),
         ("tolerance = true", "tolerance .* must be a number"),
+        ("[defaults]\nretention_seconds = false", "retention_seconds .* must be a number"),
+        ("disk_bytes = true", "disk_bytes .* must be a number"),
+        ('disk = ""', "path of a folder, or false"),
+        ("[defaults]\nprivate_on_disk = true", "belongs at the top"),
         ("port = ", "not valid TOML.*line 1|not valid TOML.*end of document"),
     ],
 )
 def test_a_wrong_setting_is_named(load, toml, message):
     with pytest.raises(DedupError, match=message):
         load(toml)
+
+
+def test_the_disk_can_be_turned_off(load):
+    assert load("disk = false").disk is load(environment={"DEDUP_DISK": "false"}).disk is False
 
 
 def test_the_environment_is_checked_too(load):
@@ -74,7 +82,7 @@ def test_the_environment_is_checked_too(load):
 
 
 def test_the_manual_lists_every_setting_and_its_example_loads(load):
-    manual = (Path(__file__).parents[3] / "docs/serving.md").read_text()
+    manual = "".join((Path(__file__).parents[3] / "docs" / page).read_text() for page in ("serving.md", "fleet.md"))
     assert [
         name for name in [*Settings.model_fields, *Policy.model_fields] if not re.search(f"`\\[?{name}", manual)
     ] == []
