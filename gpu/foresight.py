@@ -67,10 +67,12 @@ class Foresight:
         if profile:
             self._predictor.observe(*asked)
         published = self._catalog.for_tenant(order.tenant)
+        opens_with_plain = order.opening is not None and not order.opening.key[1]
+        takes_plain = order.reuse == "blend" or opens_with_plain  # Under `exact`, one helps only if it comes first.
         return [
             (chunk, prediction.probability)
             for prediction in self._predictor.predict(*asked, profile=profile, limit=_CHUNKS, least=0).next
             if (chunk := published.get(prediction.chunk))
             and scope_owner(chunk.scope) is None
-            and (chunk.key[1] or order.reuse == "blend")
+            and (chunk.key[1] or takes_plain)
         ]

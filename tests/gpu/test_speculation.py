@@ -9,7 +9,7 @@ from dedup.prediction.learning import learn
 from dedup.prediction.store import store
 from tests.gpu.support import check_reply
 from tests.gpu.tiers import ask, flush
-from tests.support import ids, text
+from tests.support import HEADER, ids, text
 
 TEXTS = [ids(seed, 150) for seed in range(1, 7)]
 
@@ -109,6 +109,16 @@ def test_nothing_is_fetched_for_a_request_that_keeps_nothing_or_that_could_not_u
     assert engine.stats().built_tokens == 150
     then_idle(engine, 0, reuse="blend")
     assert engine.stats().built_tokens == 302
+
+
+def test_under_exact_plain_chunks_are_fetched_for_a_prompt_that_starts_with_one(vocabulary, chunks, new_engine):
+    for tokens in TEXTS:
+        vocabulary.publish(text(tokens), opening=False)
+    engine = new_engine(speculation=0.08)
+    for tokens in TEXTS[:2]:
+        ask(engine, [*HEADER, *tokens, 7])
+        engine._driver.wait_until_idle()
+    assert engine.stats().useful_prefetched_tokens == 150
 
 
 def test_a_profile_learns_a_tenants_habit_and_is_erased_with_it(vocabulary, new_engine):
