@@ -104,7 +104,7 @@ class _Importer:
             self._outdated[str(entry.get("id"))] = "unused", "unused"
         elif "text" in entry:
             self._offer(entry)
-        elif "predictions" in entry and isinstance(entry.get("id"), str):
+        elif "predictions" in entry and isinstance(entry.get("id"), str) and entry.get("status") in (None, "published"):
             self._learned[entry["id"]] = Learned.checked(entry["predictions"])
         else:
             raise DedupError('expected "text", or "group" and "tenants"')

@@ -102,6 +102,8 @@ class Planner:
         require_name("a tenant", tenant)
         require_salt(salt)
         require_int("limit", limit, 0)
+        if not isinstance(profile, bool):
+            raise DedupError(f"profile must be True or False, not {profile!r}")
         if not is_number(least) or not 0 <= least <= 1:
             raise DedupError(f"least must be a probability from 0 to 1, not {least!r}")
         return self._predictor.predict(

@@ -94,6 +94,13 @@ def test_a_damaged_row_fails_no_request_and_no_removal(damage):
     assert stored(vocabulary).keys() == {chunk.id for chunk in vocabulary.chunks()} - {C}
 
 
+def test_a_new_candidate_without_its_text_is_refused(tmp_path):
+    line = {"version": 1, "id": A, "status": "new", "predictions": {"version": 1, "share": 0.5}}
+    (tmp_path / "candidates.jsonl").write_text(json.dumps(line))
+    with pytest.raises(DedupError, match='line 1: expected "text"'):
+        import_file(taught(), tmp_path / "candidates.jsonl")
+
+
 def test_storing_counts_only_news():
     vocabulary = taught()
     assert store(vocabulary, stored(vocabulary) | {A: Learned(version=1, share=0.5)}) == 1
