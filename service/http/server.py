@@ -73,6 +73,7 @@ async def serve(app: web.Application, listener: socket.socket, on_ready: Callabl
         await state.drain.run(state.settings.drain_seconds)  # Still listening, so that /ready can say why.
     finally:
         await runner.cleanup()
+        gc.unfreeze()  # Or extension modules would report leaks at exit.
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:

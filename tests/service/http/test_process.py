@@ -3,6 +3,7 @@
 import asyncio
 import json
 import shlex
+import re
 import signal
 from urllib.parse import urlsplit
 
@@ -94,4 +95,4 @@ async def test_it_follows_its_tolerance_and_built_blocks_and_on_sigterm_finishes
             assert b'"tokens":[7]' in await reader.read()
             writer.close()
         assert process.wait(PATIENCE) == 0
-        assert "Traceback" not in process.stderr.read()
+        assert not re.search("Traceback|leaked", process.stderr.read())
