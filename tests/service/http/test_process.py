@@ -2,8 +2,8 @@
 
 import asyncio
 import json
-import shlex
 import re
+import shlex
 import signal
 from urllib.parse import urlsplit
 
