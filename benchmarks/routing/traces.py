@@ -52,8 +52,7 @@ def from_log(log: Path) -> Trace:
     for row in sorted(read_rows(log), key=lambda row: row["timestamp"]):
         if prompt := row.get("messages") or row["prompt"]:
             tokens = planner.plan(prompt, tenant=row["tenant"], tools=row.get("tools")).tokens
-            chunk, length = planner._catalog.for_tenant(row["tenant"]).longest_prefix(tokens)
-            opening = length if chunk and chunk.key[1] else 0  # As the gateway has it: other chunks don't count.
+            _, opening = planner._catalog.for_tenant(row["tenant"]).longest_prefix(tokens)
             requests.append(from_tokens(row["tenant"], row["timestamp"], tokens, opening))
     return Trace(requests)
 

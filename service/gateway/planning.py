@@ -117,4 +117,4 @@ def _plan(planner: Planner, caller: Caller, dialect: Dialect, body: Json, keep: 
     plan = partial(planner.plan, tenant=tenant, tools=tools, salt=salt, keep=keep, profile=caller.policy.profile)
     cord = max(map(plan, prompts_of(dialect, body)), key=lambda cord: len(cord.tokens))
     chunk, length = planner._catalog.for_tenant(tenant).longest_prefix(cord.tokens)
-    return Plan(cord, Opening(length, chunk.scope) if chunk and chunk.key[1] else None)
+    return Plan(cord, Opening(length, chunk.scope) if chunk else None)

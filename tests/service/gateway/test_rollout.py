@@ -56,10 +56,11 @@ def test_the_command_never_switches_everyone_by_mistake(dedup, db):
         assert [Modes(vocabulary).of(name) for name in ("typo", "other")] == ["on", "shadow"]
 
 
-async def test_shadow_counts_what_a_published_opening_would_have_saved(gateway):
+@pytest.mark.parametrize("chunk", [{"messages": [{"role": "system", "content": PROMPT}]}, {"text": PROMPT}])
+async def test_shadow_counts_what_a_published_opening_would_have_saved(gateway, chunk):
     scene = await gateway()
     await scene.admin.call("PUT", "/admin/modes", mode="shadow")
-    await scene.admin.call("POST", "/v1/chunks", scope="public", messages=[{"role": "system", "content": PROMPT}])
+    await scene.admin.call("POST", "/v1/chunks", scope="public", **chunk)
     messages = [{"role": "system", "content": PROMPT}, {"role": "user", "content": "10 11"}]
     with held_plans(scene.client, "a"):  # A shadow holds no reply up.
         await scene.a.call("POST", CHAT, messages=messages)
