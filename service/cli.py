@@ -9,6 +9,7 @@ from importlib import metadata
 
 from dedup import DedupError, ShortChunkWarning
 from service.commands import analyze, audit, demo, plan, replay, serve, tenant, vocab
+from service.settings_file import configured_db
 from service.terminal import visible
 
 
@@ -25,6 +26,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.simplefilter("always", ShortChunkWarning)
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {visible(str(message))}", file=sys.stderr)
+            if getattr(options, "follows_server", False) and options.db is None:
+                options.db = configured_db(os.environ)
             status: int | None = options.run(options)
         sys.stdout.flush()
     except DedupError as error:

@@ -1,7 +1,6 @@
 """The server's settings: flags over the environment over one TOML file."""
 
 import difflib
-import tomllib
 import warnings
 from collections import Counter
 from collections.abc import Mapping
@@ -13,13 +12,11 @@ from pydantic_core import ErrorDetails
 
 from dedup import DedupError
 from dedup.blending import DEFAULT_TOLERANCE
-from dedup.files import read_text
 from dedup.identity import require_name
 from service.backend_settings import Backend, Credential
 from service.commands.options import DEFAULT_DB, DEFAULT_MODEL
+from service.settings_file import CONFIG_VARIABLE, ENVIRONMENT_PREFIX, read_settings
 
-ENVIRONMENT_PREFIX = "DEDUP_"
-_MAX_CHARACTERS = 16_000_000
 _ENVIRONMENT = "in the environment"
 _TABLES = ("defaults", "tenants")
 
@@ -122,7 +119,9 @@ class Settings(BaseModel):
     @field_validator("backends", mode="before")
     @classmethod
     def _split_urls(cls, backends: object) -> object:
-        return backends.replace(",", " ").split() if isinstance(backends, str) else backends
+        if not isinstance(given := [backends] if isinstance(backends, str) else backends, list):
+            return backends
+        return [one for entry in given for one in (_split(entry) if isinstance(entry, str) else [entry])]
 
     @field_validator("backends")
     @classmethod
@@ -164,10 +163,14 @@ class Settings(BaseModel):
         return db
 
 
+def _split(urls: str) -> list[str]:
+    return urls.replace(",", " ").split() or [urls]
+
+
 def load_settings(flags: Mapping[str, Any], environment: Mapping[str, str], file: str | None) -> Settings:
-    file = file or environment.get(f"{ENVIRONMENT_PREFIX}CONFIG")
+    file = file or environment.get(CONFIG_VARIABLE)
     layers = {
-        f"in {file}": _read_file(file) if file else {},
+        f"in {file}": read_settings(file) if file else {},
         _ENVIRONMENT: _read_environment(environment),
         "among the flags": {key: value for key, value in flags.items() if value is not None},
     }
@@ -183,20 +186,13 @@ def load_settings(flags: Mapping[str, Any], environment: Mapping[str, str], file
     try:
         return Settings.model_validate(values)
     except ValidationError as error:
-        raise DedupError(_explain(error.errors()[0], origins)) from None
-
-
-def _read_file(file: str) -> dict[str, Any]:
-    text = read_text(file, _MAX_CHARACTERS)
-    try:
-        return tomllib.loads(text)
-    except ValueError as error:
-        raise DedupError(f"{file} is not valid TOML: {error}") from None
+        problem = min(error.errors(), key=lambda problem: problem["type"] == "missing")  # A misspelt key says more.
+        raise DedupError(_explain(problem, origins)) from None
 
 
 def _read_environment(environment: Mapping[str, str]) -> dict[str, str]:
     known = {ENVIRONMENT_PREFIX + key.upper(): key for key in Settings.model_fields if key not in _TABLES}
-    for name in sorted(environment.keys() - known.keys() - {f"{ENVIRONMENT_PREFIX}CONFIG"}):
+    for name in sorted(environment.keys() - known.keys() - {CONFIG_VARIABLE}):
         if name.startswith(ENVIRONMENT_PREFIX):  # Not an error: other programs write to the environment too.
             warnings.warn(f"{name} is not a setting, and is ignored{_suggestion(name, known)}", stacklevel=1)
     return {key: environment[name] for name, key in known.items() if environment.get(name)}

@@ -31,8 +31,10 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def add_db(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--db", metavar="FILE", help=f"the vocabulary (default: {DEFAULT_DB})")
+def add_db(parser: argparse.ArgumentParser, *, follows_server: bool = True) -> None:
+    """With `follows_server` the environment counts, or a key could go to a file that the server does not read."""
+    parser.add_argument("--db", metavar="FILE", help=f"the vocabulary (default: DEDUP_DB, or {DEFAULT_DB})")
+    parser.set_defaults(follows_server=follows_server)
 
 
 def add_action(

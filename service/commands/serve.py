@@ -56,7 +56,7 @@ def register(commands: Subcommands) -> None:
         metavar="URL",
         help="relay to OpenAI-compatible engines, without loading torch",
     )
-    add_db(parser)
+    add_db(parser, follows_server=False)
     parser.add_argument("--host", help="beyond loopback, needs tenants (default: 127.0.0.1)")
     parser.add_argument("--port", type=int, metavar="N", help="0 picks a free one (default: 8000)")
     parser.add_argument(
@@ -92,6 +92,8 @@ def run(options: argparse.Namespace) -> None:
         warnings.warn(f"this server runs no model, so it ignores {', '.join(unused)}", stacklevel=1)
     if runs_a_model:
         _spare_anothers_blocks(settings)
+    if settings.backends and any(p.reuse == ("blend",) for p in (settings.defaults, *settings.tenants.values())):
+        warnings.warn('a gateway does not blend, so a policy with reuse = ["blend"] allows no request', stacklevel=1)
     with ExitStack() as stack:
         listener = stack.enter_context(server.bind(settings.host, settings.port))
         urls = ", ".join(backend.url for backend in settings.backends)

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 import warnings
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from service.accounts import ADMIN, Accounts
 from service.audit_log import command_line_actor
 from service.commands.options import DEFAULT_DB, Subcommands, add_action, add_command, add_db, open_vocabulary, positive
 from service.gateway.modes import MODES, Modes
+from service.sharing.delivery import accounts_were_sent
 
 _MAX_GRACE_SECONDS = 366 * 86_400
 
@@ -51,6 +53,7 @@ def add(options: argparse.Namespace) -> None:
     name = _name(options)
     with closing(Accounts(Path(options.db or DEFAULT_DB))) as accounts:
         print(accounts.add(name, command_line_actor()))
+    _warn_if_unsent(options)
 
 
 def list_tenants(options: argparse.Namespace) -> None:
@@ -73,12 +76,14 @@ def rotate(options: argparse.Namespace) -> None:
         raise DedupError("--grace is at most a year")
     with _existing(options) as accounts:
         print(accounts.rotate(_name(options), command_line_actor(), options.grace))
+    _warn_if_unsent(options)
 
 
 def revoke(options: argparse.Namespace) -> None:
     with _existing(options) as accounts:
         accounts.revoke(_name(options), command_line_actor())
     print(f"revoked the keys of {_name(options)}")
+    _warn_if_unsent(options)
 
 
 def mode(options: argparse.Namespace) -> None:
@@ -89,10 +94,20 @@ def mode(options: argparse.Namespace) -> None:
         if options.mode:
             modes.set(options.name, None if options.mode == "default" else options.mode, command_line_actor())
         rows = [("(default)", modes.of(None)), *modes.own().items()]
+    if options.mode:
+        _warn_if_unsent(options)
     with _existing(options) as accounts:
         if options.name is not None and options.name not in accounts.valid_keys():
             warnings.warn(f"{options.name!r} has no account: check the name, unless a proxy gives it", stacklevel=1)
     terminal.console().print(terminal.table(("tenant", "mode"), rows))
+
+
+def _warn_if_unsent(options: argparse.Namespace) -> None:
+    with open_vocabulary(options) as vocabulary:
+        sent = accounts_were_sent(vocabulary._run)
+    if sent is False or (sent is None and os.environ.get("DEDUP_SHARED_STATE")):
+        where = f"only {options.db or DEFAULT_DB} has this change"
+        warnings.warn(f"{where}, until a sidecar that runs on that file reaches the shared state", stacklevel=1)
 
 
 def _name(options: argparse.Namespace) -> str:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -50,6 +51,9 @@ class Link:
         is_complete = parts.path if is_socket else parts.hostname and re.fullmatch(r"(/\d*)?", parts.path)
         if not is_complete or parts.fragment or "@" in parts.path + parts.query:  # Its "host" may be half a password.
             raise DedupError(_FORM)
+        for option in ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile"):  # Or it would pass for a server that is away.
+            if (file := pool.connection_kwargs.get(option)) and not Path(file).is_file():
+                raise DedupError(f"shared_state names {file} as {option}, but there is no such file")
         self.name = unquote(parts.path) if is_socket else parts.netloc.rpartition("@")[2]
         self._password = pool.connection_kwargs.get("password")
 

@@ -146,5 +146,5 @@ class Mirror:
 
     def _note_failure(self, error: Exception) -> None:
         if self.failure is None:
-            _log.warning("going on from the last state, because %s", error)
+            _log.warning("going on from this sidecar's own file, because %s", error)
         self.failure = str(error)

@@ -1,3 +1,4 @@
+import json
 import re
 from pathlib import Path
 
@@ -58,6 +59,7 @@ def test_blend_is_the_default_only_when_it_is_all_that_is_allowed():
         ("tolerance = true", "tolerance .* must be a number"),
         ("[defaults]\nretention_seconds = false", "retention_seconds .* must be a number"),
         ("disk_bytes = true", "disk_bytes .* must be a number"),
+        ('backends = [{uri = "http://127.0.0.1:1"}]', "uri .* is not a setting"),
         ('disk = ""', "path of a folder, or false"),
         ("[defaults]\nprivate_on_disk = true", "belongs at the top"),
         ("port = ", "not valid TOML.*line 1|not valid TOML.*end of document"),
@@ -66,6 +68,21 @@ def test_blend_is_the_default_only_when_it_is_all_that_is_allowed():
 def test_a_wrong_setting_is_named(load, toml, message):
     with pytest.raises(DedupError, match=message):
         load(toml)
+
+
+def test_backends_may_stand_between_commas_in_a_flag():
+    settings = load_settings({"backends": ["http://127.0.0.1:1,http://127.0.0.1:2"]}, {}, None)
+    assert [backend.url for backend in settings.backends] == ["http://127.0.0.1:1", "http://127.0.0.1:2"]
+
+
+@pytest.mark.parametrize(("variable", "value"), [("DEDUP_DB", "server.db"), ("DEDUP_CONFIG", "dedup.toml")])
+def test_commands_use_the_servers_file(dedup, monkeypatch, variable, value):
+    Path("dedup.toml").write_text('db = "server.db"')
+    monkeypatch.setenv(variable, value)
+    dedup("tenant", "add", "acme")
+    dedup("tenant", "add", "other", "--db", "flag.db")
+    assert {path.name for path in Path().glob("*.db")} == {"server.db", "flag.db"}
+    assert [tenant["name"] for tenant in json.loads(dedup("tenant", "list", "--json"))] == ["acme"]
 
 
 def test_the_disk_can_be_turned_off(load):

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 import traceback
+from pathlib import Path
 
 import pytest
 
@@ -55,6 +56,21 @@ def test_a_refusal_stops_the_start_and_names_the_server(server, tmp_path, form, 
     with pytest.raises(DedupError, match=f"at 127.0.0.1:{server.port} .*{cause}") as caught, mirror:
         pass
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_missing_certificate_is_named():
+    with pytest.raises(DedupError, match=r"absent\.pem as ssl_ca_certs"):
+        Link("rediss://127.0.0.1:1?ssl_ca_certs=absent.pem", 5)
+
+
+def test_a_command_warns_of_a_revocation_that_no_sidecar_sends(dedup, server, monkeypatch):
+    monkeypatch.setattr("service.sharing.delivery.PROMISED_SECONDS", 60)
+    with Mirror(server.url, Path("dedup.db")):
+        dedup("tenant", "add", "acme")
+        assert dedup.errors == ""
+    monkeypatch.setattr("service.sharing.delivery.PROMISED_SECONDS", 0)
+    dedup("tenant", "revoke", "acme")
+    assert "only dedup.db has this change" in dedup.errors
 
 
 def test_a_reply_that_quotes_the_password_is_masked(server):
