@@ -113,7 +113,8 @@ def _describe_in_child(name: str) -> dict[str, Any]:
         command = [sys.executable, "-c", _CHILD.format(__name__), name, str(destination), *sys.path]
         child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
         if child.returncode:
-            cause = child.stderr.strip().rpartition("\n")[2]
+            last_words = child.stderr.strip().rpartition("\n")[2]
+            cause = last_words if child.returncode > 0 else f"its process was ended by signal {-child.returncode}"
             raise DedupError(f"can't load the tokenizer {name}: {cause}")
         result: dict[str, Any] = json.loads(destination.read_text(encoding="utf-8"))
     if "error" in result:

@@ -45,7 +45,8 @@ class WarmUpClient:
         receipt = Receipt.from_params(reply.get("kv_transfer_params"))
         if receipt is None:
             raise WarmUpError(
-                f"it gave no receipt of version {VERSION}: its connector is absent, bypassed or has another vocabulary"
+                "it runs no connector, so each tenant computes published text for itself. If it does run one, that is "
+                f"bypassed, has another vocabulary or does not speak version {VERSION}"
             )
         return receipt
 
