@@ -22,7 +22,7 @@ EVICTED_TOKENS = 1024
 
 def licences_within(tokenizer: Any, tokens: int) -> Iterator[str]:
     for text in find_licences().values():
-        if (length := len(tokenizer.encode(text))) <= tokens:
+        if (length := len(tokenizer.encode(text, verbose=False))) <= tokens:
             tokens -= length
             yield text
 
