@@ -9,6 +9,8 @@ import threading
 from contextlib import contextmanager
 from pathlib import Path
 
+import torch
+
 from service.http.state import STATE
 
 PATIENCE = 60  # Only a failing test waits this long.
@@ -71,6 +73,7 @@ def running(*arguments, program=("-m", "service")):
     command = [sys.executable, *program, "serve", "--port", "0", *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     environment = {name: value for name, value in os.environ.items() if not name.startswith("DEDUP_")}
+    environment["OMP_NUM_THREADS"] = str(torch.get_num_threads())  # Or the blocks that a test built would be foreign.
     with subprocess.Popen(command, cwd=Path(__file__).parents[3], text=True, env=environment, **pipes) as process:
         try:
             found = re.search(r"http://[\d.:]+", process.stdout.readline())
