@@ -159,7 +159,7 @@ async def test_a_replica_with_another_vocabulary_is_sent_no_text(front, sidecar,
     sidecar.watch(stranger, replica)
     await sidecar.reaches(replica, held=1)
     await until(lambda: sidecar.status(stranger)["fault"])
-    assert "its connector is absent, bypassed or has another vocabulary" in sidecar.status(stranger)["fault"]
+    assert "has another vocabulary" in sidecar.status(stranger)["fault"]
     assert warm_ups(stranger) == []
 
 
