@@ -19,6 +19,7 @@ from service.gateway.proxy.incoming import BackendError, receiving
 from service.gateway.proxy.offload import offloaded
 from service.gateway.proxy.outbound import passed_headers
 from service.gateway.proxy.readers import ReplyReader
+from service.gateway.proxy.refusals import is_unknown_route
 from service.gateway.proxy.relay import Relay
 from service.gateway.proxy.request import ProxyRequest
 from service.gateway.proxy.response_ids import ResponseIds, no_such_response
@@ -84,7 +85,7 @@ async def count_tokens(request: web.Request) -> web.StreamResponse:
 @routes.add("GET /v1/responses/{id}", Json, allow_head=False)
 @routes.add("DELETE /v1/responses/{id}", Json)
 async def stored_response(request: web.Request, suffix: str = "") -> web.StreamResponse:
-    """Read or delete a response on the replica that stored it."""
+    """Read a response on the replica that stored it, or delete it if that engine can."""
     gateway, caller = request.app[GATEWAY], request[CALLER]
     with gateway.state.admit(caller):
         maker = (await gateway.tenants.of(caller.tenant)).maker
@@ -93,12 +94,20 @@ async def stored_response(request: web.Request, suffix: str = "") -> web.StreamR
         if (replica := next((replica for replica in gateway.pool.replicas if replica.tag == tag), None)) is None:
             raise no_such_response()
         reader = ReplyReader(RESPONSES, 1, sealing=(ids, tag))
-        return await _pass_through(request, replica, f"/v1/responses/{backend_id}{suffix}", reader, None, maker.salt())
+        path = f"{RESPONSES.path}/{backend_id}{suffix}"
+        reply = await _pass_through(request, replica, path, reader, None, maker.salt())
+    body = reply.body if isinstance(reply, web.Response) else None
+    if isinstance(body, bytes) and is_unknown_route(reply.status, body):
+        message = f"this response's backend does not serve {request.method} {RESPONSES.path}/ID{suffix}"
+        if request.method == "DELETE":
+            message += ", so nothing was deleted. DELETE /v1/data makes all of a tenant's responses unreachable"
+        raise ApiError(reply.status, message, code="route_not_served")
+    return reply
 
 
 @routes.add("GET /v1/responses/{id}/input_items", Json, allow_head=False)
 async def input_items(request: web.Request) -> web.StreamResponse:
-    """List a stored response's input."""
+    """List a stored response's input, if its engine can."""
     return await stored_response(request, "/input_items")
 
 

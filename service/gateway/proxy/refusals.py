@@ -1,4 +1,4 @@
-"""Recognises a backend's refusal of a long prompt, and rewords it as agents expect."""
+"""Recognises a backend's refusals: of a route that it lacks, and of a long prompt, which is reworded for agents."""
 
 import re
 
@@ -8,9 +8,11 @@ from service.protocol.lenient import as_object, parse_object
 
 _CODE = "context_length_exceeded"
 _TOO_LONG = re.compile(
-    r"maximum context length|maximum model length"  # vLLM, and OpenAI.
+    r"maximum context length|maximum model length"  # vLLM, SGLang and OpenAI.
     r"|exceeds the (?:available context size|maximum allowed length|context window)"  # llama.cpp, SGLang, OpenAI.
-    r"|longer than the model's context length|(?:prompt|input) is too long",
+    r"|prompt exceeds the KV memory budget"  # SGLang's scheduler.
+    r"|longer than the model's context length"  # SGLang's earlier releases.
+    r"|(?:prompt|input) is too long",
     re.IGNORECASE,
 )
 _SEARCHED = 200  # Characters. Further on, an error may quote the request.
@@ -26,6 +28,11 @@ def message_of(raw: bytes) -> str:
     error = document.get("error")
     said = error if isinstance(error, str) else as_object(error).get("message")
     return next((text for text in (said, document.get("message"), document.get("detail")) if isinstance(text, str)), "")
+
+
+def is_unknown_route(status: int, raw: bytes) -> bool:
+    """Whether an error is a web framework's for a route that it lacks, and not an engine's for a missing object."""
+    return status in (405, 501) or (status == 404 and message_of(raw) in ("", "Not Found", "File Not Found"))
 
 
 def as_too_long(raw: bytes, param: str | None = None) -> ApiError | None:

@@ -1,3 +1,5 @@
+from aiohttp import web
+
 from tests.service.gateway.mock import REPLY, RESPONSES, Mock
 
 
@@ -47,3 +49,38 @@ async def test_other_ways_to_name_stored_objects_are_refused(gateway):
     for item in ({"type": "item_reference", "id": "msg_1"}, {"id": "msg_1"}):
         assert (await scene.a.ask(RESPONSES, [item], 400))["param"] == "input[0]"
     assert not scene.mock.seen
+
+
+class OnlyReadsResponses(Mock):
+    """Like vLLM and SGLang, it leaves DELETE and input_items to its web framework's errors."""
+
+    def app(self):
+        async def input_items(request):
+            return web.json_response({"detail": "Not Found"}, status=404)
+
+        app = super().app()
+        app.router.add_get("/v1/responses/{id}/input_items", input_items)
+        return app
+
+    async def _stored(self, request):
+        if request.method == "DELETE":
+            return web.json_response({"detail": "Method Not Allowed"}, status=405)
+        return await super()._stored(request)
+
+
+async def test_a_route_that_the_backend_lacks_is_not_mistaken_for_a_missing_response(gateway):
+    scene = await gateway(OnlyReadsResponses())
+    path = f"{RESPONSES}/{(await scene.a.ask(RESPONSES, '10 11'))['id']}"
+    deleting, listing = await scene.a.call("DELETE", path, 405), await scene.a.call("GET", f"{path}/input_items", 404)
+    assert deleting["code"] == listing["code"] == "route_not_served"
+    assert "does not serve DELETE /v1/responses/ID, so nothing was deleted" in deleting["message"]
+    assert "does not serve GET /v1/responses/ID/input_items" in listing["message"]
+    await scene.a.call("GET", path)
+    scene.mock.stored.clear()
+    assert (await scene.a.call("GET", path, 404))["message"] == "not found"
+
+
+async def test_a_backend_that_can_delete_is_asked_to(gateway):
+    scene = await gateway()
+    given = (await scene.a.ask(RESPONSES, "10 11"))["id"]
+    assert (await scene.a.call("DELETE", f"{RESPONSES}/{given}"))["id"] == given
