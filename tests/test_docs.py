@@ -21,6 +21,13 @@ FOREIGN_FLAGS = {
     "--help",
     "--default-chat-template-kwargs",
     "--enable-prompt-tokens-details",
+    "--api-key",
+    "--disable-radix-cache",
+    "--dp-size",
+    "--enable-cache-report",
+    "--enable-metrics",
+    "--enable-response-store",
+    "--served-model-name",
     "--kv-transfer-config",
     "--stream-interval",
 }

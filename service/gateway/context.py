@@ -112,7 +112,8 @@ class GatewayContext:
     def _start_warming(self) -> None:
         """Watch each model that can be warmed and is not watched yet."""
         for replica in self.pool.replicas:
-            if replica.healthy and replica.isolation[COMPLETIONS] == "salted":
+            may_run_connector = not replica.info.is_sglang
+            if may_run_connector and replica.healthy and replica.isolation[COMPLETIONS] == "salted":
                 for model in replica.info.models.keys() & self.planners.keys():
                     encoder, headers = self.planners[model].encoder, replica.client.credentials
                     self.warmer.watch(replica.url, model, encoder, headers=headers, context=replica.limit(model))

@@ -1,6 +1,7 @@
 """Asks a backend whether it is healthy, which models it serves, and how large its KV cache is."""
 
 import re
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 
 from aiohttp import ClientResponse
@@ -19,6 +20,12 @@ _BUSY = (408, 429)
 _CACHE_CONFIG = re.compile(rb"^vllm:cache_config_info\{.*", re.MULTILINE)
 # With several processes, Prometheus's client has no process metrics, but counters still tell when they were made.
 _STARTED = re.compile(rb"^(?:process_start_time_seconds|vllm:prompt_tokens_created)\b.* (\S+)$", re.MULTILINE)
+# SGLang has neither kind of start time. How long its start took is as good, since it is given to the nanosecond.
+_SGLANG_GAUGE = re.compile(
+    rb'^sglang:(max_total_num_tokens|page_size|startup_time_seconds(?=.*phase="scheduler_e2e"))'
+    rb"\{.*\} (\d{1,18}(?:\.\d+)?(?:e[+-]0\d)?)$",
+    re.MULTILINE,
+)
 
 
 class UnhealthyError(Exception):
@@ -47,6 +54,7 @@ class BackendInfo:
     is_vllm: bool = False
     completion_tokens: int | None = 16  # The default `max_tokens` of a text completion, as in OpenAI's API.
     engine: EngineName = "embedded"  # Whose way of rendering a prompt is nearest to its own.
+    is_sglang: bool = False
 
 
 async def fetch_info(client: BackendClient, known: BackendInfo) -> BackendInfo:
@@ -67,6 +75,9 @@ async def fetch_info(client: BackendClient, known: BackendInfo) -> BackendInfo:
     if any(card.get("owned_by") == "llamacpp" for card in cards.values()):
         status, properties = await client.fetch("/props")
         info = _of_llama_cpp(models, parse_object(properties))
+    elif any(card.get("owned_by") == "sglang" for card in cards.values()):
+        async with client.get("/metrics") as metrics:
+            status, info = metrics.status, await _of_sglang(models, metrics)
     else:
         async with client.get("/metrics") as metrics:
             status, info = metrics.status, _of_vllm(models, await _wanted_lines(metrics))
@@ -75,21 +86,23 @@ async def fetch_info(client: BackendClient, known: BackendInfo) -> BackendInfo:
     return replace(known, models=models) if known.models and (status in _BUSY or status >= 500) else info
 
 
-async def _wanted_lines(metrics: ClientResponse) -> bytes:
-    """The first line of the metrics that each pattern matches."""
-    found: dict[re.Pattern[bytes], bytes] = {}
-
-    def scan(lines: bytes) -> None:
-        for pattern in (_STARTED, _CACHE_CONFIG):
-            if pattern not in found and (line := pattern.search(lines)):
-                found[pattern] = line[0]
-
+async def _whole_lines(metrics: ClientResponse) -> AsyncIterator[bytes]:
+    """The metrics, in pieces that end where a line does."""
     unended, read = b"", 0
     while read < MAX_METRICS_BYTES and (piece := await metrics.content.readany()):
         lines, _, unended = (unended + piece).rpartition(b"\n")
-        scan(lines)
+        yield lines
         unended, read = unended[:_MAX_LINE_BYTES], read + len(piece)
-    scan(unended)
+    yield unended
+
+
+async def _wanted_lines(metrics: ClientResponse) -> bytes:
+    """The first line of vLLM's metrics that each pattern matches."""
+    found: dict[re.Pattern[bytes], bytes] = {}
+    async for lines in _whole_lines(metrics):
+        for pattern in (_STARTED, _CACHE_CONFIG):
+            if pattern not in found and (line := pattern.search(lines)):
+                found[pattern] = line[0]
     return b"\n".join(found.values())
 
 
@@ -102,6 +115,21 @@ def _of_llama_cpp(models: dict[str, ServedModel], properties: Json) -> BackendIn
     """A request has one slot's KV. The media marker is drawn anew at each start."""
     slot = _positive(as_object(properties.get("default_generation_settings")).get("n_ctx"))
     return BackendInfo(models, slot, 1, properties.get("media_marker"), completion_tokens=None)
+
+
+async def _of_sglang(models: dict[str, ServedModel], metrics: ClientResponse) -> BackendInfo:
+    """Each rank reports its own pool, in no fixed order. A request must fit in any of them, so the least counts.
+
+    Without `--enable-metrics` there is no such page, and only the models are known.
+    """
+    least: dict[bytes, float] = {}
+    async for lines in _whole_lines(metrics):
+        for name, written in _SGLANG_GAUGE.findall(lines):
+            if value := float(written):
+                least[name] = min(value, least.get(name, value))
+    kv_tokens, page = (int(least.get(name, 0)) or None for name in (b"max_total_num_tokens", b"page_size"))
+    startup = least.get(b"startup_time_seconds")
+    return BackendInfo(models, kv_tokens, page, repr(startup) if startup else None, is_sglang=True)
 
 
 def _of_vllm(models: dict[str, ServedModel], metrics: bytes) -> BackendInfo:

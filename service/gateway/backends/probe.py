@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from service.gateway.backends.client import BackendClient
+from service.gateway.backends.client import MAX_FETCHED_BYTES, BackendClient, read_at_most
 from service.gateway.backends.info import BackendInfo, UnhealthyError
 from service.gateway.endpoints import CHAT, COMPLETIONS, RESPONSES, Endpoint
 from service.protocol.lenient import parse_object
@@ -24,6 +24,8 @@ Isolation = Literal[
 ]
 CACHE_OFF = {"cache_prompt": False}
 _CACHE_ON = {"cache_prompt": True}
+# SGLang deals requests out to its data-parallel ranks in turn, and each has a cache of its own.
+_ONE_RANK = {"X-Data-Parallel-Rank": "0"}
 
 _ASSUMED_BLOCK = 512
 _LEAST_WORDS = 48
@@ -76,11 +78,14 @@ class _Trial:
     def __init__(self, client: BackendClient, info: BackendInfo, endpoint: Endpoint, options: Json) -> None:
         model, served = next(iter(info.models.items()))
         words = max(2 * (info.block_tokens or _ASSUMED_BLOCK), _LEAST_WORDS)
+        if info.is_sglang:  # A recurrent model hits only where a state was kept, however small its pages are.
+            words = max(words, 2 * _ASSUMED_BLOCK)
         if room := min(filter(None, (served.context, info.kv_tokens)), default=None):
             words = min(words, max((room - _TEMPLATE_TOKENS) // 2, room // 4))
         text = " ".join(secrets.choice(_LETTERS) for _ in range(words))
         self._client, self._endpoint, self._words = client, endpoint, words
         self._body = {"model": model, **_probe_body(endpoint, text), **options}
+        self._headers, self._advice = _ONE_RANK if info.is_sglang else None, _how_to_report_hits(info)
         self._salts = SaltMaker.one_off()
         self.has_counts = False  # Whether any reply had a count of cached tokens.
 
@@ -90,8 +95,9 @@ class _Trial:
         foreign = await self._hit("stranger") or await self._hit("another")
         if not foreign:
             if not (own := await self._hit("owner")):
-                seen = "no hit reported for a repeated prompt" if self.has_counts else "no count of cached tokens"
-                return ProbeResult("unverified", seen)
+                if self.has_counts:
+                    return ProbeResult("unverified", "no hit reported for a repeated prompt")
+                return ProbeResult("unverified", f"no count of cached tokens{self._advice}")
             # Where one address leads to several caches, the strangers may just have met empty ones.
             if not (foreign := await self._hit("latecomer")):
                 return ProbeResult("salted", f"a hit of {own:,} tokens under the same salt, and none under others")
@@ -114,7 +120,8 @@ class _Trial:
     async def _hit(self, sender: str, options: Json | None = None) -> int | None:
         """The cached tokens if they reach into the random words, else 0. None if the reply has no such count."""
         endpoint, body = self._endpoint, self._body | (options or {}) | {"cache_salt": self._salts.salt(sender)}
-        status, reply = await self._client.fetch(endpoint.path, body)
+        async with self._client.call("POST", endpoint.path, body, self._headers) as response:
+            status, reply = response.status, await read_at_most(response, MAX_FETCHED_BYTES)
         if status in (401, 403, 408, 429, 502, 503, 504) or (status == 500 and endpoint in (CHAT, COMPLETIONS)):
             raise UnhealthyError(f"{endpoint.path} answers {status}")
         if status != 200:
@@ -125,6 +132,13 @@ class _Trial:
         self.has_counts = True
         # The template's own start may hit under any salt, if it is published. The random words can't.
         return counts.cached if counts.cached > max(counts.prompt_tokens - self._words, 0) + _CHANCE_TOKENS else 0
+
+
+def _how_to_report_hits(info: BackendInfo) -> str:
+    """Advice to append to a finding, if the engine is known to count cached tokens only with a flag."""
+    if info.is_sglang:
+        return " (start SGLang with --enable-cache-report)"
+    return " (start vLLM with --enable-prompt-tokens-details)" if info.engine == "vllm" else ""
 
 
 def _probe_body(endpoint: Endpoint, text: str) -> Json:

@@ -52,6 +52,12 @@ class Replica:
     def context(self, model: str) -> int | None:
         return self.info.models[model].context
 
+    def enforced_context(self, model: str) -> int | None:
+        """The length at which the backend itself refuses a request or ends a reply. SGLang allows for its KV."""
+        reported = self.info.kv_tokens if self.info.is_sglang else None
+        kv_tokens = reported and max(reported, self.settings.kv_tokens or 0)  # Only the gateway enforces a lower one.
+        return min(filter(None, (self.context(model), kv_tokens)), default=None)
+
     def limit(self, model: str, quota_tokens: int | None = None) -> int | None:
         """The most tokens that a prompt and its reply may have together, if that is known."""
         return min(filter(None, (self.context(model), self.kv_tokens, quota_tokens)), default=None)
@@ -84,7 +90,8 @@ class Replica:
                     f"{self.kv_tokens:,}: that is the limit"
                 )
         if self.kv_tokens is None:
-            yield "does not tell its KV capacity: set kv_tokens, or only its advertised context is enforced"
+            remedy = "start SGLang with --enable-metrics" if self.info.is_sglang else "set kv_tokens"
+            yield f"does not tell its KV capacity: {remedy}, or only its advertised context is enforced"
         if set(self.isolation.values()) == {"absent"}:
             yield "refuses a short request with a cache_salt on every route, so it serves nobody"
         for (warning, seen), paths in self._paths_by_warning().items() if self.settings.trust_group is None else ():

@@ -7,6 +7,8 @@ from service.gateway.endpoints import CHAT, MESSAGES, RESPONSES, Endpoint
 from service.protocol.lenient import as_object
 from service.protocol.request import Json
 
+# SGLang refuses a limit that is one token too high. It counts draft tokens too, and may render a longer prompt.
+SGLANG_SLACK_TOKENS = 256
 _LLAMA_CPP_LIMITS = ("n_predict", "max_completion_tokens", "max_tokens")  # llama.cpp reads these on any endpoint.
 _PASSED_HEADERS = ("Anthropic-Version", "Anthropic-Beta", "OpenAI-Beta")
 
@@ -40,14 +42,17 @@ def with_token_limit(endpoint: Endpoint, body: Json, room: int, default: int | N
     return sent
 
 
-def within_context(endpoint: Endpoint, body: Json, context: int, prompt_tokens: int) -> Json:
+def within_context(endpoint: Endpoint, body: Json, context: int, prompt_tokens: int, slack: int = 0) -> Json:
     """The body without a limit on its reply that the context has no room for, which engines refuse.
 
     Where the API allows it the limit is left out, so that the backend fills its context by its own, exact count.
+    Elsewhere it is lowered, and leaves `slack` tokens of the room unused, but never more than half.
     """
     room = context - max(prompt_tokens, 1)
     if room < 1:  # The request has asked the backend to truncate its prompt.
         room = context - 1
+    if endpoint not in (CHAT, RESPONSES):
+        room -= min(slack, room // 2)
     if not (past := [name for name in endpoint.limit_fields if type(body.get(name)) is int and body[name] > room]):
         return body
     if endpoint in (CHAT, RESPONSES):

@@ -106,13 +106,14 @@ class ProxyRequest:
         return UpstreamRequest(body, reader or ReplyReader(upstream, self.replies, hide_usage, sealing), ignored)
 
     def _within_limit(self, body: Json, replica: Replica, upstream: Endpoint) -> Json:
-        context, prompt_tokens = replica.context(self.model), self.prompt_tokens(replica)
+        context, prompt_tokens = replica.enforced_context(self.model), self.prompt_tokens(replica)
         is_counted = self.plan or self.is_bound_by_quota(replica)
-        if is_counted and (limit := self._limit(replica)) and limit != context:
+        if is_counted and (limit := self._limit(replica)) and (context is None or limit < context):
             default = replica.info.completion_tokens if upstream is COMPLETIONS else None
             return outbound.with_token_limit(upstream, body, limit - prompt_tokens, default)
         if context and self.mode != "bypass":
-            return outbound.within_context(upstream, body, context, prompt_tokens)
+            slack = outbound.SGLANG_SLACK_TOKENS if replica.info.is_sglang else 0
+            return outbound.within_context(upstream, body, context, prompt_tokens, slack)
         return body
 
     def _limit(self, replica: Replica) -> int | None:
