@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,7 @@ from dedup.requests.builder import ChatBuilder, flat_name
 from dedup.requests.chat import Json, ToolOrigin, tool_call
 
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_AGENT_TEXT_KEYS = {"input_text": "text", "encrypted_content": "encrypted_content"}  # vLLM takes both as plain text.
 _TOOL_LISTS = ("additional_tools", "tool_search_output")
 _PACKED = "dedup-reasoning-1:"
 
@@ -63,6 +65,10 @@ def _add_item(builder: ChatBuilder, turn: _AssistantTurn, item: Json, path: str)
         builder.chat.unread += found.chat.unread
         result = vllm.search_result(found.chat.tools)
         builder.add_message("tool", [result], tool_call_id=builder.string(item, "call_id", path, ""))
+    elif builder.for_vllm and kind == "agent_message":
+        turn.end(builder)
+        texts = _texts(builder, item.get("content"), f"{path}.content", _AGENT_TEXT_KEYS)
+        builder.add_message("user", ["".join(texts)])
     elif kind in _TOOL_LISTS:
         _add_tools(builder, item.get("tools"), f"{path}.tools")
     elif kind == "reasoning":
@@ -89,10 +95,10 @@ def _add_item(builder: ChatBuilder, turn: _AssistantTurn, item: Json, path: str)
         turn.texts += builder.unsupported(item, path, kind)
 
 
-def _texts(builder: ChatBuilder, content: Any, path: str) -> list[str]:
+def _texts(builder: ChatBuilder, content: Any, path: str, keys: Mapping[str, str] = _TEXT_KEYS) -> list[str]:
     texts = []
     for part, place in builder.parts(content, path):
-        key = _TEXT_KEYS.get(str(part.get("type")))
+        key = keys.get(str(part.get("type")))
         texts += [builder.string(part, key, place)] if key else builder.unsupported(part, place)
     return texts
 
@@ -142,8 +148,8 @@ def _add_tool(builder: ChatBuilder, tool: Json, path: str, namespace: str | None
         return
     name = builder.string(tool, "name", path)
     if builder.for_vllm:
-        shim = {"parameters": vllm.CUSTOM_PARAMETERS, "defer_loading": None} if kind == "custom" else {}
-        builder.set_vllm_function(tool | shim | {"name": flat_name(namespace, name)})
+        function = vllm.custom_as_function(tool) if kind == "custom" else tool
+        builder.set_vllm_function(function | {"name": flat_name(namespace, name)})
         if namespace:
             builder.chat.tool_origins[flat_name(namespace, name)] = ToolOrigin(name, namespace)
         return

@@ -1,4 +1,7 @@
-"""Where vLLM 0.35 reads a body otherwise than the embedded server does, and which bodies it can't read."""
+"""Where vLLM reads a body otherwise than the embedded server does, and which bodies it can't read.
+
+A body is read as 0.36 reads it, and is translated if either 0.35 or 0.36 needs that.
+"""
 
 import json
 from typing import Any
@@ -11,8 +14,8 @@ _BLOCKS = (
 )
 _RESULT_BLOCKS = ("text", "image", "tool_reference")
 TOOL_SEARCH = "tool_search"  # The function that stands for a client's search for tools.
-_CUSTOM_INPUT = {"type": "string", "description": "The freeform text payload for this tool."}
-CUSTOM_PARAMETERS = {
+_CUSTOM_INPUT = {"type": "string", "description": "The text payload for this tool."}  # 0.35 words it otherwise.
+_CUSTOM_PARAMETERS = {
     "type": "object",
     "properties": {"input": _CUSTOM_INPUT},
     "required": ["input"],
@@ -25,6 +28,15 @@ def function_tool(given: Json) -> Json:
     function = {key: given.get(key) for key in ("name", "description", "parameters")}
     function |= {key: given[key] for key in ("strict", "defer_loading") if given.get(key) is not None}
     return {"type": "function", "function": function}
+
+
+def custom_as_function(tool: Json) -> Json:
+    """A custom tool as a function of one string. Its grammar, if it has one, ends the description."""
+    function = tool | {"parameters": _CUSTOM_PARAMETERS}
+    if _field(form := tool.get("format"), "type") == "grammar":
+        rule = f"The `input` argument must match this {_field(form, 'syntax')} grammar:\n{_field(form, 'definition')}"
+        function["description"] = f"{tool['description']}\n\n{rule}" if tool.get("description") else rule
+    return function
 
 
 def by_namespace(chat: Chat) -> list[Json]:
@@ -59,7 +71,8 @@ def template_kwargs(body: Json, api: str) -> Json:
     given = body["chat_template_kwargs"] if isinstance(body.get("chat_template_kwargs"), dict) else {}
     if effort:
         given = {"enable_thinking": effort != "none"} | given | {"reasoning_effort": effort}
-    return {name: value for name, value in given.items() if value not in (None, "auto")}
+    unset = () if api == "responses" else (None, "auto")
+    return {name: value for name, value in given.items() if value not in unset}
 
 
 def needs_translation(body: Json, api: str) -> bool:

@@ -1,6 +1,7 @@
 """vLLM's own way from a request body to token IDs: its request models, its conversions and its renderer."""
 
 import copy
+import inspect
 
 from vllm.entrypoints.anthropic.protocol import AnthropicMessagesRequest
 from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
@@ -22,14 +23,16 @@ class Renderer:
 
     def __init__(self, folder, tokenizer):
         config = base_config(folder, context=CONTEXT, step_tokens=CONTEXT)
+        # 0.35 requires these. In 0.36 they are the inner renderer's defaults.
+        template = {"chat_template": None, "chat_template_content_format": "auto"}
+        takes_template = "chat_template" in inspect.signature(OnlineRenderer).parameters
         self._online = OnlineRenderer(
             config.model_config,
             HfRenderer(config, get_cached_tokenizer(tokenizer)),
             request_logger=None,
-            chat_template=None,
-            chat_template_content_format="auto",
             enable_auto_tools=True,
             tool_parser="hermes",
+            **(template if takes_template else {}),
         )
         self._merges = AnthropicServingMessages._should_merge_inline_system(self._online)
 

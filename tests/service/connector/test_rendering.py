@@ -3,6 +3,7 @@
 import os
 import random
 from collections import Counter
+from importlib import metadata
 
 import pytest
 from transformers import AutoTokenizer, LlamaConfig
@@ -75,6 +76,25 @@ BODIES = [
     (MESSAGES, {"system": SYSTEM, "messages": [{"role": "user", "content": [DOCUMENT]}]}),
     (RESPONSES, {"instructions": "Be brief.", "input": ITEMS, "tools": [NAMESPACE]}),
     (RESPONSES, {"input": ITEMS, "tools": [NAMESPACE, PATCH], "reasoning": {"effort": "low"}}),
+    (CHAT, {"messages": [USER], "chat_template_kwargs": {"enable_thinking": "auto"}}),
+    (RESPONSES, {"input": [USER], "chat_template_kwargs": {"enable_thinking": "auto"}}),
+    (RESPONSES, {"input": [USER], "chat_template_kwargs": {"enable_thinking": None}, "reasoning": {"effort": "low"}}),
+]
+NOTE = {"type": "custom", "name": "note", "description": "Takes a note."}
+DELEGATED = {
+    "type": "agent_message",
+    "content": [*texts("Task: ", kind="input_text"), {"type": "encrypted_content", "encrypted_content": "Find it."}],
+}
+NOTED = [
+    {"type": "custom_tool_call", "call_id": "c", "name": "note", "namespace": "maps", "input": "Here."},
+    {"type": "custom_tool_call_output", "call_id": "c", "output": "Noted."},
+]
+# Responses that 0.36 renders as they are planned, each with what becomes of it in 0.35.
+CHANGED_IN_0_36 = [
+    ({"input": [USER], "tools": [NOTE, NOTE | {"name": "later", "defer_loading": True}]}, "different"),
+    ({"input": [USER, {"role": "assistant", "content": "Wait."}, DELEGATED]}, "refused"),
+    ({"input": [DELEGATED], "tools": [PATCH, PATCH | {"name": "edit", "description": "Edits."}]}, "refused"),
+    ({"input": [DELEGATED, *NOTED], "tools": [NAMESPACE | {"tools": [NOTE, PATCH]}]}, "refused"),
 ]
 
 
@@ -116,6 +136,12 @@ def compare(vllm_config, tmp_path):
 async def test_each_api_is_planned_as_it_is_rendered(compare, normalise, translated):
     requests = [(endpoint, body | {"max_tokens": 9} if endpoint is MESSAGES else body) for endpoint, body in BODIES]
     assert await compare(requests, TEMPLATE, normalise, translated) == {"equal": len(BODIES)}
+
+
+@pytest.mark.parametrize(("body", "before"), CHANGED_IN_0_36)
+async def test_where_releases_differ_the_plan_follows_the_newer(compare, body, before):
+    outcome = before if metadata.version("vllm").startswith("0.35.") else "equal"
+    assert await compare([(RESPONSES, body)], TEMPLATE, normalise=False) == {outcome: 1}
 
 
 @pytest.mark.parametrize("normalise", [False, True])
