@@ -69,7 +69,7 @@ def test_the_page_explains_its_costs_its_engines_and_a_factor_that_approval_lowe
     assert report["headline"]["with_withheld"]["factor"]["blend"] < report["headline"]["factor"]["blend"]
     assert "each chunk is built once" in page.inner_text("#approval-costs")
     assert "cost a month" in page.inner_text("#headline")
-    assert "vLLM shares published openings alone" in page.inner_text("#engines")
+    assert "keeps one copy of each for all tenants" in page.inner_text("#engines")
     for part in ("A month is 30 days", "Cost is for 84 requests", "withholds 1 of them until approved"):
         assert part in page.inner_text("body")
 

@@ -42,7 +42,10 @@ class Deployment(NamedTuple):
 
 @dataclass(frozen=True)
 class DeploymentWork:
-    """A deployment's tokens for each request: computed for itself, built for all, and newly kept in memory."""
+    """A deployment's tokens for each request: computed for itself, built for all, and newly kept in memory.
+
+    Both engines keep one copy of a published opening. For vLLM that assumes that all fit the connector's budget.
+    """
 
     own: np.ndarray
     built: np.ndarray
@@ -111,16 +114,19 @@ def work_of(counts: TokenCounts, rendered: np.ndarray) -> dict[Deployment, Deplo
     for number, (engine, setup) in enumerate(RENDERINGS):
         rows = rendered[(rendered["rendering"] == number) & (rendered["request"] >= counts.first)]
         alone, own = isolated.copy(), counts.own["exact"].copy()
+        later = later_uses.copy()
+        if engine == "vllm":  # Each tenant computes and keeps the part of an opening that fills no block.
+            own[later["request"]] += later["built"] % BLOCK
+            later["built"] -= later["built"] % BLOCK
         alone[rows["request"]] = rows["length"] - rows["own"]
         own[rows["request"]] = rows["length"] - np.maximum(rows["own"], rows["published"])
         hits = rows[rows["published"] > rows["own"]]
         uses = np.ones(len(hits), dtype=USE)
         uses["request"], uses["chunk"], uses["built"] = hits["request"], hits["chunk"], hits["published"]
-        built = counts.pay_for(np.sort(np.concatenate([later_uses, uses]), order="request")).built
+        built = counts.pay_for(np.sort(np.concatenate([later, uses]), order="request")).built
         if setup == "as_sent":
             work[Deployment(engine, "isolated")] = DeploymentWork(alone, np.zeros_like(built), alone)
-        # The connector copies a published opening into each tenant's blocks, so vLLM holds no less.
-        work[Deployment(engine, setup)] = DeploymentWork(own, built, alone if engine == "vllm" else own + built)
+        work[Deployment(engine, setup)] = DeploymentWork(own, built, own + built)
     built = counts.builds["blend"].built
     return work | {
         Deployment("embedded", "blend"): DeploymentWork(counts.own[AFTER_REPAIR], built, counts.blend_slots + built)

@@ -6,6 +6,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from dedup import DedupError, Vocabulary
+from dedup.corpus.report.formatting import line_of
 from dedup.corpus.savings.model_size import ModelSize, model_size
 from gpu.model.loading import kv_bytes_per_token
 from tests.dedup.corpus.support import chat, spliced_log
@@ -83,10 +84,10 @@ def test_withheld_candidates_count_only_once_approved(analyse):
     report = analyse([(f"t{n}", SYSTEM + ids(10 + n, 20)) for n in range(12)]).report
     assert report["headline"]["factor"]["exact"] == 1
     assert report["headline"]["with_withheld"]["computed_tokens"]["exact"] == 155 + 6 * 20
-    assert report["verdict"] == {
+    assert report["verdict"] == {  # vLLM shares nine blocks, and computes 144 + 6 * 31 of 1,050 tokens.
         "kind": "approve",
-        "text": "This needs the withheld candidates to be approved. Worth it with vLLM: 3.82× fewer tokens computed as "
-        "sent. The embedded server gives the same. Without them the best factor is 1.00×.",
+        "text": "This needs the withheld candidates to be approved. Worth it with vLLM: 3.18× fewer tokens computed as "
+        "sent. The embedded server gives 3.82× as sent. Without them the best factor is 1.00×.",
     }
 
 
@@ -99,7 +100,7 @@ def test_withheld_candidates_count_only_once_approved(analyse):
         (
             "abcd",
             "the log's earlier half has 2 tenants and a candidate needs 3",
-            "gives vLLM 2.98× as sent: an upper bound",
+            "gives vLLM 2.61× as sent: an upper bound",
         ),
     ],
 )
@@ -131,6 +132,20 @@ def test_requests_are_taken_in_order_of_time(analyse):
     early, late = {"tenant": "a", "timestamp": 1_600_000_000}, {"tenant": "b", "timestamp": 1_600_000_050}
     report = analyse([{**late, "prompt": text(SYSTEM)}, {**early, "prompt": text(SYSTEM)}]).report
     assert {row["tenant"]: row["pooled_prefix"] for row in report["by_tenant"]} == {"a": 155, "b": 11}
+
+
+@pytest.mark.parametrize("is_chat", [True, False])
+def test_vllm_keeps_one_copy_of_an_openings_whole_blocks(analyse, is_chat):
+    """Five tenants send 200 tokens each, of which the first 168 are shared: ten blocks, and 8 tokens more."""
+    if is_chat:
+        log = [(f"t{n}", chat(ids(1, 163), ids(10 + n, 29))) for n in range(5)]
+    else:
+        log = [(f"t{n}", ids(1, 168) + ids(10 + n, 32)) for n in range(5)]
+    report = analyse(log, model=ModelSize("m", 100, 5000)).report
+    assert report["prompt_tokens"] == 5 * 200
+    assert line_of(report, "vllm", "isolated")["kv_bytes"] == 100 * 5 * 200
+    assert line_of(report, "vllm", "as_sent")["kv_bytes"] == 100 * (160 + 5 * 40)
+    assert line_of(report, "embedded", "as_sent")["kv_bytes"] == 100 * (168 + 5 * 32)
 
 
 def test_memory_follows_the_models_config(analyse, tmp_path):
