@@ -258,13 +258,13 @@ def catcher_of(processes, fault):
         return None if processes.submit(run_tests, copy, failed).result()[0] else failed
 
 
-def main():
+def main(all_faults, preload):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="only the faults whose names match it")
-    faults = [fault for fault in FAULTS if re.search(parser.parse_args().pattern, fault.name)]
+    faults = [fault for fault in all_faults if re.search(parser.parse_args().pattern, fault.name)]
     os.environ.update(OMP_NUM_THREADS="1", GOMP_SPINCOUNT="10000", TRITON_INTERPRET="1")
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["numba", "transformers.models.llama.modeling_llama"])  # Most of a short run's time.
+    context.set_forkserver_preload(preload)  # Importing is most of a short run's time.
     missed = 0
     with ProcessPoolExecutor(2, context, max_tasks_per_child=1) as processes, ThreadPoolExecutor(2) as threads:
         for fault, catcher in zip(faults, threads.map(partial(catcher_of, processes), faults), strict=True):
@@ -275,4 +275,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(FAULTS, ["numba", "transformers.models.llama.modeling_llama"])
