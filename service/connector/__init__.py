@@ -1,11 +1,10 @@
-"""A KV connector for vLLM, which gives the KV of published openings to requests of any `cache_salt`.
+"""A KV connector for vLLM, with which requests of any `cache_salt` read one copy of each published opening.
 
-vLLM runs a connector in two halves, and so does this package:
-
-    hooks.py       `DedupConnector`, which passes vLLM's calls on to one of the halves
-    scheduler/     decides which blocks are kept, and which of them each request gets
-    worker/        holds the blocks in host memory, and copies them to and from vLLM's KV cache
-    metadata.py    what the halves exchange in each step
+    hooks.py       `DedupConnector`, which vLLM calls, and which turns sharing off if anything is amiss
+    internals.py   all that is used of vLLM beyond its connector interface and its configuration
+    scheduler/     decides which blocks are pinned, and which of them each request may hit
+    worker/        copies blocks to and from host memory: those past the budget, and those that replicas exchange
+    metadata.py    what the scheduler and the workers exchange in each step
 
 Blocks come only from warm-ups, which the gateway sends. Nothing here imports `gpu`.
 """

@@ -26,7 +26,7 @@ class LoadBlocks:
 
 @dataclass(frozen=True)
 class SaveBlocks:
-    """Copy blocks from the KV cache into the host store, after the step's forward pass."""
+    """Copy blocks from the KV cache into the host store. An earlier step computed them."""
 
     block_ids: dict[BlockKey, int]
 
@@ -57,7 +57,7 @@ class EndFetch:
 
 @dataclass(frozen=True)
 class UploadBlocks:
-    """Copy blocks from the host store to the remote store, after the step's saves."""
+    """Copy blocks from the host store to the remote store."""
 
     job: int
     model: str

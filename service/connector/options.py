@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from dedup import DedupError
+from dedup.tokens import MIN_RUN
 
 SHARED_STATE_VARIABLE = "DEDUP_SHARED_STATE"  # vLLM logs its arguments, so an address with a password goes here.
 
@@ -18,7 +19,9 @@ class ConnectorOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     db: Path
-    memory_bytes: int = Field(default=4 * 2**30, ge=1, strict=True)  # For each worker.
+    pinned_share: float = Field(default=0.25, ge=0, le=1, strict=True)  # Of vLLM's KV cache.
+    checkpoint_tokens: int = Field(default=2048, ge=MIN_RUN, strict=True)
+    memory_bytes: int = Field(default=4 * 2**30, ge=1, strict=True)  # Of host memory, for each worker.
     tokenizer: str | None = None
     shared_state: str | None = Field(default=None, repr=False)
     mirror: bool = True

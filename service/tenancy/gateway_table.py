@@ -14,6 +14,14 @@ class GatewayTable:
         rows = dict(self._run("SELECT name, value FROM gateway WHERE name IN (?, ?)", name, fallback_name))
         return rows.get(name, rows.get(fallback_name))
 
+    def follow(self, pointer: str, prefix: str, other_name: str) -> tuple[str | None, str | None, str | None]:
+        """In one statement: the value under `pointer`, that under `prefix` plus that value, and that of another row."""
+        value = "(SELECT value FROM gateway WHERE name = {})".format
+        [row] = self._run(
+            f"SELECT {value('?1')}, {value('?2 || ' + value('?1'))}, {value('?3')}", pointer, prefix, other_name
+        )
+        return row[0], row[1], row[2]
+
     def under(self, prefix: str) -> dict[str, str]:
         """The values whose names go on after `prefix`, by the rest of the name."""
         rows = self._run("SELECT name, value FROM gateway WHERE name GLOB ? ORDER BY name", prefix + "?*")

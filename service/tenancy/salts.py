@@ -71,8 +71,10 @@ class Salts:
     def tenant_of(self, salt: object) -> str | None:
         """The tenant whose current salt this is, or None for any other value."""
         parts = _FORM.fullmatch(salt) if isinstance(salt, str) else None
-        tenant = self._table.get(_OWNER + parts[1]) if parts else None
-        return tenant if parts and tenant and self._is_sealed(parts, self._epoch(tenant)) else None
+        if parts is None:
+            return None
+        tenant, epoch, secret = self._table.follow(_OWNER + parts[1], _EPOCH, _SECRET)  # vLLM's scheduler waits for it.
+        return tenant if tenant and _is_sealed(parts, secret, epoch or "") else None
 
     def for_warm_up(self, narrowing: str | None = None) -> str:
         """The salt of warm-up requests, which hold only published text. It never equals a tenant's salt."""
@@ -80,7 +82,7 @@ class Salts:
 
     def is_warm_up(self, salt: object) -> bool:
         parts = _FORM.fullmatch(salt) if isinstance(salt, str) else None
-        return parts is not None and parts[1] == _WARM_UP and self._is_sealed(parts, "")
+        return parts is not None and parts[1] == _WARM_UP and _is_sealed(parts, self._table.get(_SECRET), "")
 
     def rotate(self, tenant: str) -> None:
         """Change the tenant's salts, which makes all that backends have cached under the old ones unreachable."""
@@ -88,15 +90,15 @@ class Salts:
         # Random rather than counted, so that the earlier salts can't be worked out again.
         self._table.set(_EPOCH + tenant, secrets.token_hex(16))
 
-    def _is_sealed(self, parts: re.Match[str], epoch: str) -> bool:
-        secret = self._table.get(_SECRET)
-        return secret is not None and hmac.compare_digest(parts[3], _seal(secret, parts[1], parts[2], epoch))
-
     def _secret(self) -> str:
         return self._table.get(_SECRET) or self._table.setdefault(_SECRET, secrets.token_hex(32))
 
     def _epoch(self, tenant: str) -> str:
         return self._table.get(_EPOCH + tenant) or ""
+
+
+def _is_sealed(parts: re.Match[str], secret: str | None, epoch: str) -> bool:
+    return secret is not None and hmac.compare_digest(parts[3], _seal(secret, parts[1], parts[2], epoch))
 
 
 def _seal(secret: str, handle: str, narrowed: str, epoch: str) -> str:

@@ -1,5 +1,6 @@
 """Works out who sent a request. Only its `cache_salt` can tell, and only if a gateway has sealed that salt."""
 
+from collections import OrderedDict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -7,6 +8,8 @@ from dedup import VocabularyError
 from dedup.vocabulary import open_nonblocking
 from service.tenancy.modes import Modes
 from service.tenancy.salts import Salts
+
+REMEMBERED_SALTS = 10_000
 
 
 class Sender(NamedTuple):
@@ -20,13 +23,14 @@ class Sender(NamedTuple):
 class SenderLookup:
     """Looks salts up in the vocabulary's file, without ever waiting for a writer.
 
-    Nothing is cached, so a rotated salt or a new mode holds from the next request on.
+    Every look-up reads the file, so a rotated salt or a new mode holds from the next request on.
     """
 
     def __init__(self, path: Path) -> None:
         self._vocabulary = open_nonblocking(path)
         self._salts = Salts(self._vocabulary)
         self._modes = Modes(self._vocabulary)
+        self._recent: OrderedDict[str | None, Sender] = OrderedDict()
 
     def identify(self, salt: str | None) -> Sender | None:
         """The sender, or None while the file is being written."""
@@ -34,9 +38,19 @@ class SenderLookup:
             if self._salts.is_warm_up(salt):
                 return Sender(is_served=True, is_warmup=True)
             tenant = self._salts.tenant_of(salt)
-            return Sender(tenant, is_served=self._modes.of(tenant) == "on")
+            sender = Sender(tenant, is_served=self._modes.of(tenant) == "on")
         except VocabularyError:
             return None
+        if tenant is not None:
+            self._recent[salt] = sender
+            self._recent.move_to_end(salt)
+            if len(self._recent) > REMEMBERED_SALTS:
+                self._recent.popitem(last=False)
+        return sender
+
+    def last_known(self, salt: str | None) -> Sender:
+        """For when the file stays locked. A tenant that missed its opening would miss its whole conversation too."""
+        return self._recent.get(salt, Sender())
 
     def close(self) -> None:
         self._vocabulary.close()

@@ -2,6 +2,8 @@
 
 import threading
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ from dedup.text.template import ChatTemplate
 from dedup.text.tokenizer import Tokenizer
 from dedup.tokens import MIN_RUN, TOKEN_BYTES
 from dedup.vocabulary import BusyError, Publication, SharedListing, follow_shared_listing
+from service.connector.geometry import CacheGeometry
 from service.connector.log import log
 from service.connector.scheduler.openings import OpeningTree
 from service.protocol.warmup import warmup_text
@@ -23,8 +26,18 @@ class VocabularyWatcher:
     The tree is replaced whole when those chunks or the groups change, so the engine's thread reads it without a lock.
     """
 
-    def __init__(self, path: Path, loaded_tokenizer: Any, block_size: int, capacity: int, max_tokens: int) -> None:
-        self.openings = self._empty = OpeningTree((), {}, block_size, capacity)
+    def __init__(
+        self,
+        path: Path,
+        loaded_tokenizer: Any,
+        geometry: CacheGeometry,
+        *,
+        capacity: int,
+        max_tokens: int,
+        checkpoint_tokens: int,
+    ) -> None:
+        self._tree = partial(OpeningTree, geometry=geometry, checkpoint_tokens=checkpoint_tokens)
+        self.openings = self._empty = self._tree((), {}, capacity=0)
         self._database = Vocabulary(path).database
         self._tokenizer = Tokenizer(loaded_tokenizer)
         self._header = ChatTemplate(loaded_tokenizer).header
@@ -46,9 +59,15 @@ class VocabularyWatcher:
             if listing is not self._listing and listing != self._listing:
                 used: dict[Publication, bytes] = {}
                 texts = self._texts(listing.chunks, used)
-                self.openings = OpeningTree(texts, listing.groups, self.openings.block_size, self._capacity)
+                self.openings = self._tree(texts, listing.groups, capacity=self._capacity)
                 self._tokens = used
             self._listing = listing
+
+    def grow(self, blocks: int) -> None:
+        with self._lock:
+            self._capacity, self._listing = self._capacity + blocks, None
+        with suppress(BusyError):  # The thread tries again.
+            self.refresh()
 
     def close(self) -> None:
         self._stopping.set()

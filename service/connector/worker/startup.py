@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from dedup.identity import digest
+from service.connector import internals
 from service.connector.log import log
 from service.connector.worker.copier import BlockCopier, LayoutError
 from service.connector.worker.worker import ConnectorWorker
@@ -14,17 +15,19 @@ from service.connector.worker.worker import ConnectorWorker
 
 def start_worker(config: Any, cache: Any, kv: Mapping[str, torch.Tensor], url: str | None) -> ConnectorWorker | None:
     """`kv` is each layer's KV cache, and `url` the remote store's. Returns None if the cache can't be copied."""
-    specs = cache.kv_cache_groups[0].kv_cache_specs
     try:
-        copier = BlockCopier(kv, {name: spec.page_size_bytes for name, spec in specs.items()})
-    except LayoutError as error:
-        log.warning("token-dedup can't copy blocks: %s", error)
+        if (pages := internals.copyable_pages(config, cache)) is None:
+            return None
+        copier = BlockCopier(kv, pages)
+        layout = _layout_digest(config, cache, copier) if url else ""
+    except (LayoutError, *internals.CHANGED) as error:
+        log.warning("token-dedup can't copy blocks, so it keeps none in host memory: %s", error)
         return None
     if url is None:
         return ConnectorWorker(copier, None)
     from service.connector.worker.remote import RemoteTransfers  # Needs the `valkey` extra.
 
-    return ConnectorWorker(copier, RemoteTransfers(url, copier, _layout_digest(config, cache, copier)))
+    return ConnectorWorker(copier, RemoteTransfers(url, copier, layout))
 
 
 def _layout_digest(config: Any, cache: Any, copier: BlockCopier) -> str:
@@ -32,13 +35,10 @@ def _layout_digest(config: Any, cache: Any, copier: BlockCopier) -> str:
 
     An attention backend may pack a page in its own way, and in another way on other hardware.
     """
-    parallel, layers = config.parallel_config, config.compilation_config.static_forward_context
-    group = cache.kv_cache_groups[0]
+    parallel = config.parallel_config
     return digest(
         tensors=copier.layout,
-        order=str(cache.kv_cache_layout),
-        specs=str(sorted(map(repr, group.distinct_specs))),
-        backends=str([layers[name].get_attn_backend().get_name() for name in group.layer_names if name in layers]),
+        **internals.page_format(config, cache),
         hardware=_hardware(copier.device),
         sizes=f"{parallel.tensor_parallel_size} {parallel.pipeline_parallel_size}",
         rank=str(parallel.rank % parallel.world_size),

@@ -26,8 +26,8 @@ class ConnectorWorker:
         self._loads: dict[str, bool] = {}
         self._lost: set[metadata.BlockKey] = set()
 
-    def begin_step(self, commands: Iterable[metadata.Command]) -> None:
-        """Carry out the commands that don't depend on the step's forward pass."""
+    def execute(self, commands: Iterable[metadata.Command]) -> None:
+        """Carry out a step's commands, in order. None depends on the step's forward pass."""
         for command in commands:
             match command:
                 case metadata.LoadBlocks(request_id, block_ids):
@@ -42,11 +42,6 @@ class ConnectorWorker:
                     self.blocks.update((key, found[key]) for key in keys)
                 case metadata.UnshareBlocks() if self._remote:
                     self._remote.unshare(command)
-
-    def end_step(self, commands: Iterable[metadata.Command]) -> None:
-        """Carry out the commands that need the KV of the step's forward pass."""
-        for command in commands:
-            match command:
                 case metadata.SaveBlocks(block_ids):
                     self._save(block_ids)
                 case metadata.UploadBlocks(keys=keys) if self._remote:

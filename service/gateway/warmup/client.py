@@ -48,8 +48,8 @@ class WarmupClient:
         receipt = WarmupReceipt.from_params(reply.get("kv_transfer_params"))
         if receipt is None:
             raise WarmupError(
-                "it runs no connector, so each tenant computes published text for itself. If it does run one, that is "
-                f"bypassed, has another vocabulary or does not speak version {VERSION}"
+                "it runs no connector, so each tenant computes published text for itself. If it does run one, that has "
+                f"another vocabulary or does not speak version {VERSION}"
             )
         return receipt
 

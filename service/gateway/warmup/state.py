@@ -13,7 +13,7 @@ from dedup.text.messages import Message
 from dedup.tokens import MIN_RUN
 from dedup.vocabulary import Database, Publication
 from service.gateway.warmup.client import WarmupClient, WarmupError
-from service.protocol.warmup import WarmupReceipt, warmup_text
+from service.protocol.warmup import WarmupReceipt, warmup_lengths, warmup_text
 
 _log = logging.getLogger(__name__)
 
@@ -26,8 +26,11 @@ _TOOL = {
     "function": {"parameters": _SCHEMA, "strict": True, "description": "a × b", "name": "times"},
     "type": "function",
 }
-_UNPUBLISHED = "its connector doesn't know a published text: it has another vocabulary, tokenizer or template"
-_BYPASSED = "its connector bypasses this adapter: its files can't be read, or changed while it was loaded"
+_RETRIED = {
+    "unpublished": "its connector doesn't know a published text: it has another vocabulary, tokenizer or template",
+    "lost": "vLLM dropped a warm-up's blocks before the connector could pin them",
+}
+_NO_ROOM = "raise the connector's pinned_share, or lower vLLM's --max-model-len"
 
 
 class WarmupState:
@@ -41,16 +44,20 @@ class WarmupState:
         self.client = client
         self.context: int | None = None  # The replica's context length, if it is known.
         self.epoch: str | None = None  # From the last receipt. None until the replica has answered.
-        self.shares = False  # From the last receipt.
         self.wake = asyncio.Event()  # Set when the next round should start at once.
         self._database = database
         self._encoder = encoder
         self._lock = asyncio.Lock()
         self._by_epoch: dict[str | None, dict[Publication, str]] = {}
-        self._unpublished: set[Publication] = set()  # What its connector did not know in this round.
+        self._receipt = WarmupReceipt("", "held")  # The last one.
+        self._failed: dict[Publication, str] = {}  # Why each failed in this round. The next round tries it again.
         self._same_template: bool | None = None
         self._built_tokens = 0
         self._fault: str | None = None
+
+    @property
+    def shares(self) -> bool:
+        return self._receipt.shares
 
     @property
     def may_build(self) -> bool:
@@ -59,7 +66,7 @@ class WarmupState:
 
     def needs(self, chunk: Publication) -> bool:
         """Whether the chunk has yet to be tried."""
-        return chunk not in self._outcomes and chunk not in self._unpublished
+        return chunk not in self._outcomes and chunk not in self._failed
 
     def invalidate(self) -> None:
         """Assume nothing of the replica until it answers again. If its epoch is then unchanged, nothing is resent."""
@@ -76,7 +83,7 @@ class WarmupState:
     async def start_round(self) -> None:
         """Probe the replica for its epoch, and compare chat templates if that is still to be done."""
         async with self._lock:
-            self._unpublished.clear()
+            self._failed.clear()
             await self._send(_PROBE)
             if self._same_template is None:
                 await self._compare_templates()
@@ -96,9 +103,9 @@ class WarmupState:
         return is_full
 
     def finish_round(self) -> None:
-        """Raise if the connector did not know one of the chunks."""
-        if self._unpublished:
-            raise WarmupError(_UNPUBLISHED)
+        """Raise if one of the chunks failed."""
+        if self._failed:
+            raise WarmupError(next(iter(self._failed.values())))
 
     def set_fault(self, fault: str | None) -> None:
         """Record why the last round failed, if it did. A fault is logged only when it is new."""
@@ -113,6 +120,9 @@ class WarmupState:
             "model": self.client.model,
             "chunks": dict(Counter(self._outcomes.get(chunk, "waiting") for chunk in chunks)),
             "built_tokens": self._built_tokens,
+            "pinned_blocks": self._receipt.pinned_blocks,
+            "budget_blocks": self._receipt.budget_blocks,
+            "host_blocks": self._receipt.host_blocks,
             "same_template": self._same_template,
             "fault": self._fault,
         }
@@ -126,42 +136,54 @@ class WarmupState:
         if isinstance(tokens, str):
             self._outcomes[chunk] = tokens
             return
-        receipt = await self._send(tokens[: self.context - 1] if self.context else tokens)
+        tokens = tokens[: self.context - 1] if self.context else tokens
+        receipt = await self._send_prefixes(tokens)
         # Record this before the next request, whose receipt may be of an epoch that has lost these blocks.
-        if receipt.outcome == "unpublished":
-            self._unpublished.add(chunk)
+        if receipt.outcome in _RETRIED:
+            self._failed[chunk] = _RETRIED[receipt.outcome]
         else:
             self._outcomes[chunk] = receipt.outcome
         if receipt.outcome == "full":
-            self._warn(f"has no room for all of the chunk {chunk.id[:12]} or for later ones: raise memory_bytes")
+            self._warn(f"has no room for all of the chunk {chunk.id[:12]} or for later ones: {_NO_ROOM}")
         if receipt.shares and receipt.built_tokens:
             await self._send(_PROBE)  # It is answered once the new blocks are in the remote store.
 
     async def _checked_tokens(self, chunk: Publication) -> list[int] | Literal["mismatched", "too_short"]:
         """The chunk's tokens, if the replica's tokenizer agrees with ours, or else why it is not warmed."""
         try:
-            text, tokens = await asyncio.to_thread(self._prompt, chunk)
+            tokens, plain, plain_tokens = await asyncio.to_thread(self._prompt, chunk)
         except PromptError:
             return "mismatched"
         if len(tokens) < MIN_RUN:
             return "too_short"
-        if await self.client.tokenize(text) != tokens:
+        if await self.client.tokenize(plain) != plain_tokens:
             self._warn(f"has other token IDs for the chunk {chunk.id[:12]}, which is not warmed: check the tokenizer")
             return "mismatched"
         return tokens
 
-    def _prompt(self, chunk: Publication) -> tuple[str, list[int]]:
-        text = warmup_text(self._database, chunk, self._encoder.template.header)
-        return (text, self._encoder.tokenizer.encode(text).tolist()) if text else ("", [])
+    def _prompt(self, chunk: Publication) -> tuple[list[int], str, list[int]]:
+        """Its tokens, and its text and tokens without the special ones, which Mistral's encoder can't read in text."""
+        tokenizer, text = self._encoder.tokenizer, warmup_text(self._database, chunk, self._encoder.template.header)
+        if not text:
+            return [], "", []
+        plain = tokenizer.decode(tokens := tokenizer.encode(text).tolist(), skip_special=True)
+        return tokens, plain, tokenizer.encode(plain).tolist()
+
+    async def _send_prefixes(self, tokens: list[int]) -> WarmupReceipt:
+        """Send a warm-up for each of the chunk's checkpoints, and return the last receipt."""
+        for length in warmup_lengths(len(tokens), self._receipt.checkpoint_tokens):
+            if (receipt := await self._send(tokens[:length])).outcome != "held":
+                break
+        return receipt
 
     async def _send(self, tokens: list[int]) -> WarmupReceipt:
         receipt = await self.client.warm_up(tokens)
         if receipt.outcome == "bypassed":
-            raise WarmupError(_BYPASSED)
+            raise WarmupError(f"its connector shares nothing: {receipt.reason or 'it bypasses this adapter'}")
         if receipt.epoch not in self._by_epoch and self.epoch is not None:
             self._same_template = None
             self.wake.set()  # The chunks that this round has already passed are lost too.
-        self.epoch, self.shares = receipt.epoch, receipt.shares
+        self.epoch, self._receipt = receipt.epoch, receipt
         self._built_tokens += receipt.built_tokens
         self._by_epoch[self.epoch] = self._by_epoch.pop(self.epoch, {})  # Keeps the epochs in LRU order.
         if len(self._by_epoch) > _MAX_EPOCHS:

@@ -4,15 +4,16 @@ from importlib.util import find_spec
 
 import pytest
 
+from benchmarks.vllm_sharing.model import VLLM_ENVIRONMENT, write_model
 from dedup import Vocabulary
 from service.tenancy.salts import Salts
-from tests.service.connector.support import VLLM_ENVIRONMENT, write_model
 from tests.service.sharing.support import Server
+from tests.support import numerals
 
 
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("model"))
+    return write_model(tmp_path_factory.mktemp("model"), numerals())
 
 
 @pytest.fixture(scope="session")
@@ -46,7 +47,7 @@ def salts(vocabulary):
 
 @pytest.fixture
 def start(vllm_config, vocabulary, salts, monkeypatch):
-    """Starts an engine. At the end each must be idle, with every block free and its accounts in balance."""
+    """Starts an engine. At the end each must be idle, with only its pinned blocks in use."""
     from tests.service.connector.engine import Engine
 
     monkeypatch.setattr("service.connector.scheduler.warmup.PUBLICATION_WAIT_SECONDS", 0)

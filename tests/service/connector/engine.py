@@ -1,147 +1,107 @@
 """vLLM's own scheduler and cache manager around both halves of the connector. Only the model is a stand-in.
 
-Its KV at a position is a checksum of all tokens up to there, the adapter, the rank and the layer. Each pass checks
-the KV of every earlier position, so any test fails on a block that is wrong, stale or misplaced.
+Its KV at a position is a checksum of all tokens up to there, the adapter, the rank, the group and the layer. All groups
+share one memory, as in vLLM. Each pass checks all that it reads, so any test fails on a block that is wrong, stale or
+misplaced. It also records who wrote each block, and fails if a salt reads what another salt's request wrote.
 """
 
 import copy
 import itertools
-import time
+import random
 import zlib
-from collections import deque
-from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from vllm import ModelRegistry, SamplingParams
-from vllm.config import CacheConfig, DeviceConfig, KVTransferConfig, ModelConfig, SchedulerConfig, VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
-from vllm.utils.hashing import sha256
-from vllm.v1.core import kv_cache_utils
-from vllm.v1.core.sched.async_scheduler import AsyncScheduler
-from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup
-from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
-from vllm.v1.request import Request, RequestStatus
-from vllm.v1.structured_output import StructuredOutputManager
+from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.request import RequestStatus
 
-from service.protocol.warmup import WarmupReceipt
+from benchmarks.vllm_sharing import engine as driver
+from benchmarks.vllm_sharing.engine import attention, base_config, latent, recurrent
+from service.protocol.warmup import warmup_lengths
 
-BLOCK = 16
-SPEC = AttentionSpec(block_size=BLOCK, num_kv_heads=2, head_size=4, dtype=torch.float32)
-LAYERS = ("first", "second")
+__all__ = ["KINDS", "Engine", "base_config"]
 
-
-class StandIn(torch.nn.Module):
-    """The methods by which vLLM knows a generating model. It would examine a real one in a slow child process."""
-
-    def __init__(self, vllm_config, prefix=""): ...
-    def embed_input_ids(self, input_ids): ...
-    def forward(self, input_ids, positions): ...
-    def compute_logits(self, hidden_states): ...
-
-
-def base_config(folder, context=512, step_tokens=100):
-    ModelRegistry.register_model("StandIn", StandIn)
-    kv_cache_utils.init_none_hash(sha256)
-    return VllmConfig(
-        model_config=ModelConfig(model=str(folder), max_model_len=context, enforce_eager=True, dtype="float32"),
-        cache_config=CacheConfig(block_size=BLOCK, enable_prefix_caching=True),
-        device_config=DeviceConfig("cpu"),
-        scheduler_config=SchedulerConfig(
-            max_num_seqs=8, max_num_batched_tokens=step_tokens, max_model_len=context, is_encoder_decoder=False
-        ),
-    )
+WARM_UP, LOADED = "a warm-up", "the host store"
+KINDS = {
+    "full": [attention("full")],
+    "latent": [latent("latent")],
+    "quantised": [attention("full", dtype=torch.uint8)],
+    "two sizes": [attention("full"), attention("wide", block=32)],
+    "sliding": [attention("full"), attention("window", "SlidingWindow", sliding_window=32)],
+    "only sliding": [attention("window", "SlidingWindow", sliding_window=40)],
+    "chunked": [attention("full"), attention("local", "ChunkedLocalAttention", attention_chunk_size=48)],
+    "recurrent": [attention("full"), recurrent("state")],
+    "only recurrent": [recurrent("state")],
+    "all three": [attention("full"), attention("window", "SlidingWindow", sliding_window=32), recurrent("state")],
+    "partial blocks": [attention("full", block=64), recurrent("state", block=64)],  # Hits every 16 tokens.
+}
 
 
-def group(manager=FullAttentionManager, spec=SPEC, layers=LAYERS, **params):
-    return KVCacheGroup.from_layers({name: manager.layer_config(spec, **params) for name in layers})
+class Engine(driver.Engine):
+    """`drafts` tokens are speculated in each step, by a drafter whose KV depends on the next `lookahead` tokens."""
 
+    def __init__(self, base, salts, *, kind="full", ranks=1, blocks=200, drafts=0, lookahead=0, change=None, **options):
+        def configure(config, cache):
+            config.parallel_config.tensor_parallel_size = config.parallel_config.world_size = ranks
+            config.num_hash_lookahead_tokens = lookahead
+            if kind == "partial blocks":
+                config.cache_config.prefix_match_unit = 16
+            if change:
+                change(config, cache)
 
-@dataclass
-class Reply:
-    request: Request
-    tokens: list[int] = field(default_factory=list)
-    cached: int | None = None  # As vLLM reports it in the usage.
-    computed: int = 0  # Of the prompt's tokens, by the stand-in model.
-    params: dict | None = None
+        groups = KINDS[kind]
+        if drafts:
+            groups = [
+                recurrent("state", g.block_size, num_speculative_blocks=drafts) if _is_state(g) else g for g in groups
+            ]
+        super().__init__(base, groups, blocks, change=configure, **options)
+        # What vLLM takes from an EAGLE model's configuration.
+        self.scheduler.num_spec_tokens = self.scheduler.num_lookahead_tokens = drafts
+        self.scheduler.num_prefill_lookahead = lookahead
+        self.salts, self._drafts, self._lookahead, self._rng = salts, drafts, lookahead, random.Random(0)
+        width = max(group.block_size for group in groups)
+        self._memory = torch.full((ranks, 2, blocks, width, 16), torch.nan)  # Rank, layer, block, slot.
+        self._writers = np.full((blocks, width), None)
+        self.workers = [self._start_worker(rank, kind) for rank in range(ranks)]
+        handshakes = {(0, rank): worker.get_handshake_metadata() for rank, worker in enumerate(self.workers)}
+        self.connector = self.scheduler.connector
+        self.connector.set_xfer_handshake_metadata_pp_aware(handshakes)
+        self._aggregator = KVOutputAggregator.from_connector(self.connector, ranks)
+        self.may_be_off = False
 
     @property
-    def receipt(self):
-        return WarmupReceipt.from_params(self.params)
-
-
-class Engine:
-    """With `overlap`, a step is scheduled before the last one's output is in, as under `--async-scheduling`."""
-
-    def __init__(self, base, salts, *, ranks=1, blocks=200, groups=None, overlap=False, change=None, **options):
-        self.salts = salts
-        self.blocks = blocks
-        self.replies = {}
-        self._numbers = itertools.count()
-        self._in_flight = deque()
-        self._depth = 2 if overlap else 1
-        config = copy.deepcopy(base)
-        config.cache_config.num_gpu_blocks = blocks
-        config.scheduler_config.async_scheduling = overlap
-        config.parallel_config.tensor_parallel_size = config.parallel_config.world_size = ranks
-        config.kv_transfer_config = KVTransferConfig(
-            kv_connector="DedupConnector",
-            kv_connector_module_path="service.connector",
-            kv_role="kv_both",
-            kv_connector_extra_config=options,
-        )
-        cache = KVCacheConfig(num_blocks=blocks, kv_cache_tensors=[], kv_cache_groups=groups or [group()])
-        if change:
-            change(config, cache)
-        self.workers, self._caches = [], []
-        for rank in range(ranks):
-            own = copy.copy(config)
-            own.parallel_config = copy.copy(config.parallel_config)
-            own.parallel_config.rank = rank
-            self._caches.append({name: torch.full((blocks, 2, BLOCK, 8), torch.nan) for name in LAYERS})
-            self.workers.append(KVConnectorFactory.create_connector(own, KVConnectorRole.WORKER, cache))
-            self.workers[-1].register_kv_caches(self._caches[-1])
-        kind = AsyncScheduler if overlap else Scheduler
-        self.scheduler = kind(config, cache, StructuredOutputManager(config), block_size=BLOCK)
-        handshakes = {(0, rank): worker.get_handshake_metadata() for rank, worker in enumerate(self.workers)}
-        self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(handshakes)
-        self.connector_scheduler = self.scheduler.connector._scheduler
-        self._aggregator = KVOutputAggregator.from_connector(self.scheduler.connector, ranks)
+    def connector_scheduler(self):
+        return self.connector._scheduler
 
     def stores(self):
-        return [worker._worker.blocks for worker in self.workers]
+        return [worker._worker.blocks for worker in self.workers if worker._worker]
 
-    def add(self, tokens, salt, *, max_tokens=1, sampling=None, **details):
+    def pinned(self):
+        return set(self.connector_scheduler._pins._references) if self.connector_scheduler else set()
+
+    def holds_any(self):
+        return bool(self.pinned() or any(self.stores()))
+
+    def block_ids(self, reply):
+        return self.scheduler.kv_cache_manager.get_block_ids(reply.request.request_id)
+
+    def add(self, tokens, salt, **details):
         if self.connector_scheduler:
             self.connector_scheduler.watcher.refresh()  # Rather than wait for its thread.
-        request = Request(
-            str(next(self._numbers)),
-            list(tokens),
-            SamplingParams(max_tokens=max_tokens, ignore_eos=True, **sampling or {}),
-            None,
-            cache_salt=salt,
-            block_hasher=kv_cache_utils.get_request_block_hasher(BLOCK, sha256),
-            **details,
-        )
-        reply = self.replies[request.request_id] = Reply(request)
-        self.scheduler.add_request(request)
-        return reply
-
-    def send(self, tokens, salt, **details):
-        reply = self.add(tokens, salt, **details)
-        self.run()
+        reply = super().add(tokens, salt, **details)
+        reply.writer = WARM_UP if self.salts.is_warm_up(salt) else salt
         return reply
 
     def ask(self, tenant, tokens, **details):
         return self.send(tokens, self.salts.for_tenant(tenant), **details)
 
     def warm(self, tokens, **details):
-        """As the gateway does it: the probe is answered once the remote store has the new blocks."""
-        reply = self.send(tokens, self.salts.for_warm_up(), **details)
+        """As the gateway does it. The last probe is answered once the remote store has the new blocks."""
+        for length in warmup_lengths(len(tokens), self.probe(**details).checkpoint_tokens):
+            reply = self.send(tokens[:length], self.salts.for_warm_up(), **details)
         self.probe(**details)
         return reply
 
@@ -151,84 +111,126 @@ class Engine:
     def abort(self, reply):
         self.scheduler.finish_requests(reply.request.request_id, RequestStatus.FINISHED_ABORTED)
 
-    def run(self, until=lambda: False):
-        deadline = time.monotonic() + 60
-        while (self.scheduler.has_requests() or self._in_flight) and not until():
-            assert time.monotonic() < deadline, "the engine is stuck"
-            self.step()
-
     def step(self):
-        if has_work := self.scheduler.has_requests():
-            step = self.scheduler.schedule()
-            self._in_flight.append((step, self._execute(step)))
-            if not step.num_scheduled_tokens:
-                time.sleep(0)  # Lets the connector's threads run.
-        if self._in_flight and (len(self._in_flight) == self._depth or not has_work):
-            for outputs in self.scheduler.update_from_output(*self._in_flight.popleft()).values():
-                for output in outputs.outputs:
-                    reply = self.replies[output.request_id]
-                    reply.params = output.kv_transfer_params
-                    if output.prefill_stats:
-                        reply.cached = output.prefill_stats.num_cached_tokens
+        super().step()
+        if self._drafts and self._depth == 1:
+            running = [request.request_id for request in self.scheduler.running]
+            self.scheduler.update_draft_token_ids(DraftTokenIds(running, [[7] * self._drafts for _ in running]))
 
     def check_balance(self):
         self.run()
-        assert self.scheduler.kv_cache_manager.block_pool.get_num_free_blocks() == self.blocks - 1
+        self.send([1], None)
+        assert self.blocks_in_use == len(self.pinned())
+        assert self.connector_scheduler or self.may_be_off, self.connector._why_off
         if self.connector_scheduler:
-            self.step_once_more()
-            assert all(store.keys() == self.connector_scheduler.index._held for store in self.stores())
+            assert len(self.pinned()) <= self.connector_scheduler._pins.budget
+            assert all(store.keys() == self.connector._host._held for store in self.stores())
             assert not self.connector_scheduler._requests
 
-    def step_once_more(self):
-        self.send([1], None)
-
     def close(self):
-        for connector in (self.scheduler.connector, *self.workers):
+        for connector in (self.connector, *self.workers):
             connector.shutdown()
 
+    def _start_worker(self, rank, kind):
+        own = copy.copy(self.config)
+        own.parallel_config = copy.copy(own.parallel_config)
+        own.parallel_config.rank = rank
+        worker = KVConnectorFactory.create_connector(own, KVConnectorRole.WORKER, self.cache)
+        pages = self._memory[rank] if kind != "quantised" else []  # Its pages are smaller than the stand-in's.
+        worker.register_kv_caches(dict(zip(self.cache.kv_cache_groups[0].layer_names, pages, strict=False)))
+        return worker
+
     def _execute(self, step):
-        outputs = []
-        for rank, worker in enumerate(self.workers):
-            worker.bind_connector_metadata(copy.deepcopy(step.kv_connector_metadata))
-            self._forward(step, rank)
-            worker.start_load_kv(None)  # vLLM starts asynchronous loads after the pass.
-            worker.wait_for_save()
-            results = worker.get_transfer_results(step.finished_req_ids)
-            report = KVConnectorOutput(
-                finished_recving=results.finished_recving,
-                failed_recving=results.failed_recving,
-                kv_connector_worker_meta=worker.build_connector_worker_meta(),
-            )
-            worker.clear_connector_metadata()
-            outputs.append(ModelRunnerOutput(req_ids=list(step.num_scheduled_tokens), kv_connector_output=report))
-        outputs[0].sampled_token_ids = [self._sample(name, count) for name, count in step.num_scheduled_tokens.items()]
+        for source, target in step.kv_cache_block_copies or ():
+            self._memory[:, :, target], self._writers[target] = self._memory[:, :, source], self._writers[source]
+        pieces = [_Piece(self, name, count, step) for name, count in step.num_scheduled_tokens.items()]
+        for number, group in enumerate(self.cache.kv_cache_groups):
+            # An attention layer writes before it reads. A recurrent one reads the last state, and writes the next.
+            for act, piece in itertools.product((self._write, self._read)[:: -1 if _is_state(group) else 1], pieces):
+                act(piece, number, group)
+        outputs = [self._run_worker(worker, step) for worker in self.workers]
+        outputs[0].sampled_token_ids = [piece.sampled for piece in pieces]
         return self._aggregator.aggregate(outputs)
 
-    def _forward(self, step, rank):
-        for is_writing, (name, count) in itertools.product((True, False), step.num_scheduled_tokens.items()):
-            reply = self.replies[name]
-            request, stop = reply.request, reply.request.num_computed_tokens
-            table = np.array(self.scheduler.kv_cache_manager.get_block_ids(name)[0])
-            adapter = request.lora_request.lora_name if request.lora_request else ""
-            positions = np.arange(stop - count if is_writing else 0, stop)
-            for layer, cache in self._caches[rank].items():
-                slots = table[positions // BLOCK], slice(None), positions % BLOCK
-                right = _kv([*request.prompt_token_ids, *reply.tokens], f"{adapter} {rank} {layer}")[positions]
-                if is_writing:
-                    cache.numpy()[slots] = right
-                else:
-                    assert (cache.numpy()[slots] == right).all(), "a pass would read wrong KV"
+    def _run_worker(self, worker, step):
+        worker.bind_connector_metadata(copy.deepcopy(step.kv_connector_metadata))
+        worker.start_load_kv(None)  # vLLM starts asynchronous loads after the pass.
+        for command in step.kv_connector_metadata.commands:
+            if hasattr(command, "request_id"):
+                self._writers[list(command.block_ids.values())] = LOADED
+        worker.wait_for_save()
+        results = worker.get_transfer_results(step.finished_req_ids)
+        report = KVConnectorOutput(
+            finished_recving=results.finished_recving,
+            failed_recving=results.failed_recving,
+            kv_connector_worker_meta=worker.build_connector_worker_meta(),
+        )
+        worker.clear_connector_metadata()
+        return ModelRunnerOutput(req_ids=list(step.num_scheduled_tokens), kv_connector_output=report)
 
-    def _sample(self, name, count):
-        reply = self.replies[name]
-        stop, prompt = reply.request.num_computed_tokens, reply.request.num_prompt_tokens
-        reply.computed += max(0, min(stop, prompt) - (stop - count))
-        if stop < prompt + len(reply.tokens):
-            return []
-        reply.tokens.append(10 + stop % 100)
-        return reply.tokens[-1:]
+    def _write(self, piece, number, group):
+        size = group.block_size
+        if _is_state(group):  # At the end, and at the block boundary that accepted drafts have crossed.
+            crossed = [end - 1 for end in range(piece.start + 1, piece.stop) if piece.is_decoding and end % size == 0]
+            positions = np.array([*crossed, piece.stop - 1])
+        else:
+            positions = np.arange(piece.start, piece.stop)
+        blocks, slots, values = self._place(piece, number, group, positions)
+        is_shared = np.isin(blocks, list(self.pinned()))
+        assert not is_shared.any(), "a pass would write a pinned block"
+        self._memory.numpy()[:, :, blocks, slots], self._writers[blocks, slots] = values, piece.reply.writer
+
+    def _read(self, piece, number, group):
+        params = group.manager_config.params
+        if _is_state(group):
+            first, stop = max(0, piece.start - 1), piece.start
+        elif chunk := getattr(params, "attention_chunk_size", None):
+            first, stop = piece.start // chunk * chunk, piece.stop
+        else:
+            first, stop = max(0, piece.start + 1 - getattr(params, "sliding_window", piece.stop + 1)), piece.stop
+        if not _is_state(group):  # The drafter's KV of the newest positions is not final.
+            stop = max(first, min(stop, len(piece.tokens) - self._lookahead))
+        blocks, slots, values = self._place(piece, number, group, np.arange(first, stop))
+        assert (self._memory.numpy()[:, :, blocks, slots] == values).all(), "a pass would read wrong KV"
+        assert set(self._writers[blocks, slots]) <= {piece.reply.writer, WARM_UP, LOADED}, "it read another salt's KV"
+
+    def _place(self, piece, number, group, positions):
+        """Where the KV of these positions lives, and what it must be on each rank and layer."""
+        blocks = np.array(piece.tables[number])[positions // group.block_size]
+        slots = positions * 0 if _is_state(group) else positions % group.block_size
+        sums = piece.sums[positions + (0 if _is_state(group) else self._lookahead)]
+        ranks, layers = np.ogrid[: len(self.workers), :2]
+        return blocks, slots, ((1000 * number + 100 * ranks + 20 * layers)[..., None] + sums)[..., None] + np.arange(16)
 
 
-def _kv(tokens, seed):
-    sums = itertools.accumulate(tokens, lambda sum_, token: hash((sum_, token)), initial=zlib.crc32(seed.encode()))
-    return (np.array(list(sums)[1:]) % 2**20)[:, None, None] + np.arange(16).reshape(2, 8)
+class _Piece:
+    """A request's part of a step. Making one samples its tokens, and accepts a random number of its drafts."""
+
+    def __init__(self, engine, name, count, step):
+        self.reply = reply = engine.replies[name]
+        request, drafts = reply.request, len(step.scheduled_spec_decode_tokens.get(name, ()))
+        prompt, known = list(request.prompt_token_ids), request.num_prompt_tokens + len(reply.tokens)
+        self.tables = engine.block_ids(reply)
+        # Under overlap, the scheduler's count includes drafts that have been rejected since.
+        self.start = min(request.num_computed_tokens - count, known - 1)
+        self.is_decoding = self.start == known - 1
+        self.stop = self.start + count - engine._rng.randint(0, drafts)
+        reply.computed += max(0, min(self.stop, len(prompt)) - self.start)
+        self.sampled = [next_token(position) for position in range(known, self.stop + 1)]
+        reply.tokens += self.sampled
+        self.tokens = prompt + reply.tokens
+        adapter = request.lora_request.lora_name if request.lora_request else ""
+        foreseen = self.tokens + [next_token(len(self.tokens) + ahead) for ahead in range(engine._lookahead)]
+        sums = itertools.accumulate(
+            foreseen, lambda sum_, token: hash((sum_, token)), initial=zlib.crc32(adapter.encode())
+        )
+        self.sums = np.array(list(sums)[1:]) % 2**20
+
+
+def next_token(position):
+    """What the stand-in generates at a position, whatever came before."""
+    return 10 + position % 100
+
+
+def _is_state(group):
+    return group.manager_cls.__name__ == "MambaManager"

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.service.connector.support import OPENING, WHOLE, publish
+from tests.service.connector.support import OPENING, WHOLE, each_place, publish
 
 
 @pytest.fixture
@@ -15,8 +15,9 @@ def adapter(vllm_config, tmp_path):
     return adapter
 
 
-def test_each_adapter_has_blocks_of_its_own(start, vocabulary, adapter):
-    engine = start()
+@each_place
+def test_each_adapter_has_blocks_of_its_own(start, vocabulary, adapter, place):
+    engine = start(**place)
     publish(vocabulary)
     legal, sales = adapter("legal", 1, b"a"), adapter("sales", 2, b"b")
     engine.warm(OPENING)
@@ -39,7 +40,7 @@ def test_other_contents_under_the_same_name_and_path_miss(start, vocabulary, ada
     assert engine.ask("bolt", OPENING, **new).cached == 0
     assert engine.probe(**new).epoch != before.epoch
     assert engine.warm(OPENING, **new).receipt.built_tokens == WHOLE
-    assert len(engine.stores()[0]) == 9
+    assert engine.blocks_in_use == 9
 
 
 def test_an_adapter_that_cant_be_read_is_bypassed(start, vocabulary, adapter, tmp_path):
@@ -47,5 +48,5 @@ def test_an_adapter_that_cant_be_read_is_bypassed(start, vocabulary, adapter, tm
     publish(vocabulary)
     legal = adapter("legal", 1, b"a")
     (tmp_path / "legal" / "adapter_model.safetensors").unlink()
-    assert engine.warm(OPENING, **legal).receipt.outcome == "bypassed"
-    assert engine.stores() == [{}]
+    receipt = engine.warm(OPENING, **legal).receipt
+    assert (receipt.outcome, "files can't be read" in receipt.reason, engine.holds_any()) == ("bypassed", True, False)

@@ -1,18 +1,17 @@
 """Who gets which blocks, from vLLM's real scheduler."""
 
-import random
-
 import pytest
 
 from service.tenancy.modes import Modes
-from tests.service.connector.support import OPENING, PRIVATE, WHOLE, publish
-from tests.support import HEADER, ids, text
+from tests.service.connector.support import OPENING, PRIVATE, WHOLE, each_place, publish
+from tests.support import HEADER, text
 
 
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_second_tenant_hits_the_opening_and_misses_the_first_tenants_text(start, vocabulary, ranks, overlap):
-    engine = start(ranks=ranks, overlap=overlap)
+@each_place
+def test_a_second_tenant_hits_the_opening_and_not_the_first_ones_text(start, vocabulary, ranks, overlap, place):
+    engine = start(ranks=ranks, overlap=overlap, **place)
     publish(vocabulary)
     receipt = engine.warm(OPENING).receipt
     assert (receipt.outcome, receipt.held_tokens, receipt.built_tokens) == ("held", WHOLE, WHOLE)
@@ -49,7 +48,7 @@ def test_nothing_is_kept_from_a_tenant_whatever_it_sends(start, vocabulary, salt
     replies = [engine.send(OPENING, salt, sampling=claims) for salt in (salts.for_tenant("acme"), almost, None)]
 
     assert [(reply.cached, reply.params) for reply in replies] == [(0, None)] * 3
-    assert engine.stores() == [{}]
+    assert not engine.holds_any()
 
 
 @pytest.mark.parametrize("tokens", [PRIVATE, [*OPENING, 11], [*OPENING[:-1], 9], OPENING + PRIVATE])
@@ -57,10 +56,12 @@ def test_nothing_is_kept_from_a_warm_up_with_any_other_token(start, vocabulary, 
     engine = start()
     publish(vocabulary)
     assert engine.warm(tokens).receipt.outcome == "unpublished"
-    assert engine.stores() == [{}]
+    assert not engine.holds_any()
 
 
-@pytest.mark.parametrize(("length", "cached"), [(1, 0), (64, 0), (65, 64), (127, 112), (128, 112), (129, 128)])
+@pytest.mark.parametrize(
+    ("length", "cached"), [(1, 0), (17, 16), (64, 48), (65, 64), (127, 112), (128, 112), (129, 128)]
+)
 def test_the_last_token_is_always_computed(start, vocabulary, length, cached):
     engine = start()
     publish(vocabulary)
@@ -84,8 +85,9 @@ def test_a_hit_goes_on_from_what_vllm_has_itself(start, vocabulary):
     assert engine.ask("acme", OPENING + PRIVATE).cached == WHOLE
 
 
-def test_a_groups_blocks_go_to_its_members_alone(start, vocabulary, salts):
-    engine = start()
+@each_place
+def test_a_groups_blocks_go_to_its_members_alone(start, vocabulary, salts, place):
+    engine = start(**place)
     extended = OPENING + PRIVATE
     publish(vocabulary)
     publish(vocabulary, extended, scope="group:legal")
@@ -104,12 +106,13 @@ def test_a_tenants_own_chunk_takes_no_memory(start, vocabulary):
     engine = start()
     publish(vocabulary, scope="tenant:acme")
     assert engine.warm(OPENING).receipt.outcome == "unpublished"
-    assert engine.stores() == [{}]
+    assert not engine.holds_any()
 
 
 @pytest.mark.parametrize("mode", ["bypass", "shadow"])
-def test_a_tenant_that_is_not_rolled_out_gets_nothing(start, vocabulary, mode):
-    engine = start()
+@each_place
+def test_a_tenant_that_is_not_rolled_out_gets_nothing(start, vocabulary, mode, place):
+    engine = start(**place)
     publish(vocabulary)
     Modes(vocabulary).set(None, mode, "admin")
     Modes(vocabulary).set("bolt", "on", "admin")
@@ -124,34 +127,16 @@ def test_prompt_logprobs_are_computed_in_full(start, vocabulary):
     assert engine.ask("acme", OPENING, sampling={"prompt_logprobs": 1}).computed == len(OPENING)
 
 
-@pytest.mark.parametrize("overlap", [False, True])
-def test_random_traffic_in_a_small_pool_reads_only_right_blocks(start, vocabulary, salts, overlap):
-    engine = start(blocks=40, ranks=2, overlap=overlap)
-    texts = [OPENING, OPENING[:80] + PRIVATE, ids(3, 130)]
-    rng, published, replies = random.Random(5), {}, []
-    for turn in range(150):
-        which = rng.randrange(len(texts))
-        action = rng.random()
-        if which not in published:
-            published[which] = publish(vocabulary, texts[which])
-            engine.add(texts[which], salts.for_warm_up())
-        elif action < 0.06:
-            vocabulary.remove(published.pop(which))
-        elif action < 0.2 and replies:
-            engine.abort(rng.choice(replies[-4:]))
-        elif action < 0.24 and engine.stores()[1]:
-            engine.stores()[1].popitem()
-        elif action < 0.35:
-            engine.add(texts[which], salts.for_warm_up())
-        else:
-            salt = salts.for_tenant(f"tenant {rng.randrange(20)}")
-            replies.append(engine.add(texts[which] + ids(turn, 20), salt, max_tokens=rng.randint(1, 40)))
-        for _ in range(rng.randrange(12)):
-            engine.step()
-    engine.run()
-    for which in published:
-        vocabulary.remove(published[which])
+def test_the_warm_ups_own_salt_reaches_no_public_block(start, vocabulary, salts):
+    engine = start()
+    publish(vocabulary)
+    engine.warm(OPENING)
+    assert engine.send(OPENING + PRIVATE, salts.for_warm_up()).cached == 0
 
-    assert sum(bool(reply.cached) for reply in replies) > 20
-    assert any(reply.request.num_preemptions for reply in replies)
-    assert all(reply.request.is_finished() for reply in replies)
+
+def test_cache_aware_admission_sees_the_hit(start, vocabulary, salts):
+    engine = start()
+    publish(vocabulary)
+    engine.warm(OPENING)
+    waiting = engine.add(OPENING + PRIVATE, salts.for_tenant("acme"))
+    assert engine.scheduler.kv_cache_manager.get_num_cached_tokens(waiting.request) == WHOLE

@@ -3,6 +3,7 @@
 import hashlib
 
 from dedup.tokens import as_tokens
+from service.connector.geometry import CacheGeometry
 from service.connector.metadata import BlockKey
 from service.connector.scheduler import openings
 from service.connector.scheduler.weights import changed_since, files_digest, weight_files
@@ -11,7 +12,7 @@ from tests.service.connector.support import OPENING, PRIVATE
 
 
 def tree(tokens):
-    return openings.OpeningTree([("public", as_tokens(tokens).tobytes())], {}, 16, 100)
+    return openings.OpeningTree([("public", as_tokens(tokens).tobytes())], {}, CacheGeometry(16), 100, 0)
 
 
 def test_a_key_is_the_same_in_every_process_and_release():

@@ -1,4 +1,4 @@
-"""Opt-in: SmolLM2 on a real vLLM, behind `dedup serve --backend`. It takes minutes, and prints its figures."""
+"""Opt-in: SmolLM2 and tiny random models on a real vLLM, behind a gateway. It takes minutes, and prints figures."""
 
 import json
 import os
@@ -15,9 +15,12 @@ from typing import NamedTuple
 
 import pytest
 import requests
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.vllm_sharing.model import VLLM_ENVIRONMENT
 from dedup import Planner, Vocabulary
-from tests.service.connector.support import VLLM_ENVIRONMENT
+from tests.dedup.arranging import support as agent
 from tests.service.http.support import running
 from tests.service.sharing.support import Server
 from tests.support import SMOL
@@ -26,13 +29,21 @@ COMMAND = os.environ.get("CONNECTOR_TEST_VLLM", "")
 ROOT = Path(__file__).parents[3]
 BLOCK = 32
 PATIENCE = 900
-FLAGS = f"--host 127.0.0.1 --dtype float32 --max-model-len 1024 --block-size {BLOCK} --enable-prompt-tokens-details"
+FLAGS = f"--host 127.0.0.1 --dtype float32 --max-model-len 2048 --block-size {BLOCK} --enable-prompt-tokens-details"
 RULES = " ".join(
     f"Rule {n}: tell a traveller who asks about platform {n} to take staircase {n + 20}." for n in range(24)
 )
 SYSTEM = {"role": "system", "content": f"You are the help desk of a railway station. {RULES}"}
 PRIVATE = "I am Ada Quill, and my booking code is 7731. " + "I have a suitcase, a bicycle and a small dog with me. " * 6
 QUESTIONS = [f"{PRIVATE}How do I get to platform {n}?" for n in (3, 11, 17, 8, 20)]
+TINY = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 4, "initializer_range": 0.1, "head_dim": 64}
+TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 2048}
+RANDOM_MODELS = {
+    "sliding": {"model_type": "gemma3_text", "sliding_window": 64, "query_pre_attn_scalar": 64}
+    | {"layer_types": ["sliding_attention", "full_attention"] * 2},
+    "hybrid": {"model_type": "qwen3_5_text", "layer_types": ["linear_attention", "full_attention"] * 2}
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "linear_key_head_dim": 32, "linear_value_head_dim": 32},
+}
 
 pytestmark = [
     pytest.mark.skipif(not COMMAND, reason="needs the command `vllm serve`, and any flags, in CONNECTOR_TEST_VLLM"),
@@ -56,8 +67,11 @@ def call(method, url, key="none", **body):
 
 
 def ask(url, question, key="none", **fields):
-    fields |= {"model": SMOL, "max_tokens": 12, "temperature": 0, "logprobs": True}
-    messages = [SYSTEM, {"role": "user", "content": question}]
+    return chat(url, [SYSTEM, {"role": "user", "content": question}], key, **fields)
+
+
+def chat(url, messages, key="none", **fields):
+    fields = {"model": SMOL, "max_tokens": 12, "temperature": 0, "logprobs": True} | fields
     reply = call("POST", f"{url}/v1/chat/completions", key, messages=messages, **fields)
     (choice,), usage = reply["choices"], reply["usage"]
     logprobs = [token["logprob"] for token in choice["logprobs"]["content"]]
@@ -96,8 +110,8 @@ def vllm(tmp_path):
             return requests.get(f"{url}/health", timeout=PATIENCE).ok
 
     @contextmanager
-    def start(**options):
-        command = [*shlex.split(COMMAND), "--model", SMOL, "--port", str(port), *FLAGS.split()]
+    def start(model=SMOL, **options):
+        command = [*shlex.split(COMMAND), "--model", model, "--port", str(port), *FLAGS.split()]
         if options:
             configured = transfer | {"kv_connector_extra_config": options}
             command += ["--kv-transfer-config", json.dumps(configured, default=str)]
@@ -150,7 +164,51 @@ def compare(answers, references):
     return max(abs(one - other) for one, other in zip(ours, theirs, strict=True))
 
 
-def test_tenants_share_the_opening_and_nothing_else(vllm, db, add_tenant, tmp_path, capsys):
+def random_model(folder, settings):
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    special = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad")}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(vocab_size=len(tokenizer), **special, **TINY, **settings)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.parametrize("kind", ["full", *RANDOM_MODELS])
+def test_a_new_tenants_arranged_prompt_hits_and_the_audit_passes(vllm, db, add_tenant, tmp_path, capsys, kind):
+    model = SMOL if kind == "full" else random_model(tmp_path / kind, RANDOM_MODELS[kind])
+    family = agent.family_of([agent.chat(agent.system(user), []) for user in ("ann", "bob", "cy")])
+    sent = {user: agent.chat(agent.system(user))["messages"] for user in ("dee", "eve")}
+    sent["of the next version"] = agent.chat(agent.system("fay", version=2))["messages"]
+    with Vocabulary(db) as vocabulary:
+        planner = Planner(vocabulary, SMOL)
+        planner.publish_opening(family.messages)
+        arranged = [planner.arrange(messages, tenant=user).body["messages"] for user, messages in sent.items()]
+    with vllm(model) as url:
+        references = [chat(url, messages, model=model, cache_salt=secrets.token_hex(16)) for messages in arranged]
+    assert not any(reference.cached for reference in references)
+    admin_key, settings = add_tenant("admin"), tmp_path / "dedup.toml"
+    settings.write_text("[defaults]\narrange = true")
+
+    with (
+        vllm(model, db=db, checkpoint_tokens=256),
+        running("--backend", vllm.url, "--db", db, "--config", settings) as gateway,
+        capsys.disabled(),
+    ):
+        admin = Admin(gateway.url, admin_key)
+        admin.wait_until_warm()
+        answers = [chat(gateway.url, messages, add_tenant(user), model=model) for user, messages in sent.items()]
+        print(f"\n{kind}: {admin.warming()}")
+        print("cached, of the prompt's tokens:", [(answer.cached, answer.prompt_tokens) for answer in answers])
+        print(f"largest change in a log-probability: {compare(answers, references):.2g}")
+        checks = audit(gateway.url, [add_tenant("audit-a"), add_tenant("audit-b")], tmp_path / "audit")
+
+    assert answers[0].cached == answers[1].cached > 0.8 * answers[0].prompt_tokens
+    assert 512 <= answers[2].cached < answers[0].cached  # It leaves the opening in its last section.
+    assert [checks[name]["status"] for name in ("usage", "timing", "canary", "context")] == ["pass"] * 4
+
+
+def test_an_opening_is_shared_from_its_publication_to_its_removal_and_after_a_restart(vllm, db, add_tenant, capsys):
     def newcomer(question=QUESTIONS[0]):
         return ask(gateway.url, question, add_tenant(f"tenant-{secrets.token_hex(4)}"))
 
@@ -183,14 +241,10 @@ def test_tenants_share_the_opening_and_nothing_else(vllm, db, add_tenant, tmp_pa
             assert restarted.cached == opening
             compare([restarted], references[:1])
 
-            checks = audit(gateway.url, [add_tenant("audit-a"), add_tenant("audit-b")], tmp_path / "audit")
-
             assert ask(gateway.url, QUESTIONS[0], acme).cached == opening
             admin.call("DELETE", f"/v1/chunks/{chunk}")
             time.sleep(2)  # The time in which a change is promised to be live.
             assert (ask(gateway.url, QUESTIONS[0], acme).cached, newcomer().cached) == (0, 0)
-
-    assert [checks[name]["status"] for name in ("usage", "timing", "canary", "context")] == ["pass"] * 4
 
 
 def test_a_second_replica_fetches_the_very_bits_that_the_first_built(vllm, db, add_tenant, tmp_path):

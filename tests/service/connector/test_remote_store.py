@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from service.connector.scheduler import block_index
+from service.connector.scheduler import host_index
 from service.sharing.blocks import Blocks
 from service.sharing.mirror import Mirror
 from tests.service.connector.support import OPENING, PRIVATE, WHOLE, publish
@@ -34,6 +34,7 @@ def test_a_block_is_computed_once_in_a_fleet(replica, vocabulary, server):
     assert [(reply.computed, reply.receipt.built_tokens) for reply in replies] == [(150, WHOLE), (6, 0)]
     assert second.ask("acme", OPENING + PRIVATE).cached == WHOLE
     assert len(stored(server)) == 2 * 9
+    assert [(engine.blocks_in_use, engine.stores()) for engine in (first, second)] == [(9, [{}, {}])] * 2
 
 
 def test_a_replica_on_another_machine_follows_through_its_mirror(replica, vocabulary, salts, server, tmp_path):
@@ -96,8 +97,8 @@ def test_a_fetch_that_hangs_holds_no_tenant_up_and_writes_nothing_late(
         if ending == "abort":
             engine.abort(warm_up)
         else:  # From here on, every job is past its deadline when it is next looked at.
-            later = time.monotonic() + block_index.JOB_SECONDS + 1
-            monkeypatch.setattr(block_index, "time", SimpleNamespace(monotonic=count(later, later).__next__))
+            later = time.monotonic() + host_index.JOB_SECONDS + 1
+            monkeypatch.setattr(host_index, "time", SimpleNamespace(monotonic=count(later, later).__next__))
         engine.run()
     engine.probe()
     assert engine.ask("acme", OPENING).cached == warm_up.computed // 16 * 16 == (WHOLE if ending == "timeout" else 0)
@@ -118,7 +119,7 @@ def test_removal_deletes_from_the_server_even_if_it_is_away_at_first(replica, vo
     assert len(stored(server)) == 9
 
     wait_until(lambda: engine.probe() and not stored(server))
-    assert len(engine.stores()[0]) == 9  # The group's.
+    assert engine.blocks_in_use == 9  # The group's.
 
 
 def test_each_change_of_the_model_misses_and_a_new_name_hits(replica, vocabulary, model_folder, tmp_path):

@@ -1,15 +1,15 @@
-"""Removal, memory and resets."""
+"""Removal, resets, and warm-ups that meet."""
 
 import pytest
 
 from tests.files import back_up, each_restore
-from tests.service.connector.support import BLOCK_BYTES, OPENING, PRIVATE, WHOLE, out_of_memory, publish
+from tests.service.connector.support import OPENING, PRIVATE, WHOLE, each_place, out_of_memory, publish
 from tests.service.sharing.support import wait_until
-from tests.support import HEADER, ids, text
 
 
-def test_removal_empties_the_store_and_takes_back_vllms_copies(start, vocabulary):
-    engine = start(ranks=2)
+@each_place
+def test_removal_frees_the_blocks_and_ends_hits_on_them(start, vocabulary, place):
+    engine = start(ranks=2, **place)
     chunk = publish(vocabulary)
     engine.warm(OPENING)
     engine.ask("acme", OPENING + PRIVATE)
@@ -17,7 +17,7 @@ def test_removal_empties_the_store_and_takes_back_vllms_copies(start, vocabulary
     vocabulary.remove(chunk)
 
     assert [engine.ask(tenant, OPENING + PRIVATE).cached for tenant in ("acme", "bolt")] == [0, 0]
-    assert engine.stores() == [{}, {}]
+    assert not engine.holds_any()
     assert engine.ask("acme", OPENING + PRIVATE).cached == 224  # What it computed itself.
 
 
@@ -41,8 +41,9 @@ def test_nothing_is_supplied_once_removals_can_no_longer_be_noticed(start, vocab
     assert engine.ask("acme", OPENING).cached == 0
 
 
-def test_blocks_that_another_chunk_holds_too_stay(start, vocabulary):
-    engine = start()
+@each_place
+def test_blocks_that_another_chunk_holds_too_stay(start, vocabulary, place):
+    engine = start(**place)
     publish(vocabulary, OPENING[:100])
     longer = publish(vocabulary)
     engine.warm(OPENING)
@@ -51,8 +52,9 @@ def test_blocks_that_another_chunk_holds_too_stay(start, vocabulary):
     assert [engine.ask(tenant, OPENING).cached for tenant in ("acme", "bolt")] == [96, 96]
 
 
-def test_a_tenant_that_leaves_a_group_loses_its_copy(start, vocabulary):
-    engine = start()
+@each_place
+def test_a_tenant_that_leaves_a_group_loses_its_hits(start, vocabulary, place):
+    engine = start(**place)
     publish(vocabulary, scope="group:legal")
     for tenant in ("acme", "bolt"):
         vocabulary.add_member("legal", tenant)
@@ -62,70 +64,14 @@ def test_a_tenant_that_leaves_a_group_loses_its_copy(start, vocabulary):
     assert [engine.ask(tenant, OPENING).cached for tenant in ("acme", "bolt")] == [0, WHOLE]
 
 
-def test_a_copy_that_was_loading_at_the_removal_is_taken_back_too(start, vocabulary, salts):
-    engine = start()
-    chunk = publish(vocabulary)
-    engine.warm(OPENING)
-    loading = engine.add(OPENING, salts.for_tenant("acme"), max_tokens=3)
-    engine.step()
-    vocabulary.remove(chunk)
-    engine.ask("bolt", PRIVATE)
-    assert (loading.cached, len(loading.tokens)) == (WHOLE, 3)
-    assert engine.ask("acme", OPENING).cached == 0
-
-
-def test_a_block_that_has_been_put_to_another_use_is_left_alone(start, vocabulary):
-    engine = start(blocks=12)
-    chunk = publish(vocabulary)
-    engine.warm(OPENING)
-    engine.ask("acme", OPENING)
-    engine.ask("bolt", ids(3, 170))
-    vocabulary.remove(chunk)
-    assert engine.ask("bolt", ids(3, 170)).cached == 160
-
-
 def test_a_removal_during_a_warm_up_leaves_nothing(start, vocabulary, salts):
     engine = start()
     chunk = publish(vocabulary)
     warm_up = engine.add(OPENING, salts.for_warm_up())
-    engine.step()
-    assert len(engine.stores()[0]) == 6
+    engine.run(until=lambda: warm_up.computed)
     vocabulary.remove(chunk)
     engine.probe()
-    assert (warm_up.receipt.outcome, engine.stores()) == ("unpublished", [{}])
-
-
-def test_a_warm_up_leaves_nothing_in_vllms_cache(start, vocabulary):
-    engine = start()
-    publish(vocabulary)
-    engine.warm(OPENING)
-    assert len(engine.scheduler.kv_cache_manager.block_pool.cached_block_hash_to_block) == 0
-
-
-def test_memory_is_bounded_and_goes_to_the_oldest_opening(start, vocabulary):
-    engine = start(memory_bytes=14 * BLOCK_BYTES + 1)
-    later = ids(3, 150)
-    chunk = publish(vocabulary)
-    publish(vocabulary, later)
-
-    receipts = [engine.warm(tokens).receipt for tokens in (later, OPENING)]
-
-    assert [(receipt.outcome, receipt.held_tokens) for receipt in receipts] == [("full", 80), ("held", WHOLE)]
-    assert sum(block.untyped_storage().nbytes() for block in engine.stores()[0].values()) == 14 * BLOCK_BYTES
-    assert engine.ask("acme", later).cached == 80
-    vocabulary.remove(chunk)
-    assert engine.probe().epoch != receipts[0].epoch
-    assert engine.warm(later).receipt.built_tokens == WHOLE - 80
-
-
-def test_an_opening_takes_the_place_of_another_chunk(start, vocabulary):
-    engine = start(memory_bytes=9 * BLOCK_BYTES)
-    document = ids(3, 150)
-    vocabulary.publish(text(document))
-    assert engine.warm(HEADER + document).receipt.outcome == "held"
-    publish(vocabulary)
-    assert engine.warm(OPENING).receipt.outcome == "held"
-    assert engine.warm(HEADER + document).receipt.outcome == "full"
+    assert (warm_up.receipt.outcome, engine.holds_any()) == ("unpublished", False)
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -148,16 +94,6 @@ def test_a_warm_up_waits_for_its_text_and_holds_nobody_up(start, vocabulary, sal
     assert early.receipt.held_tokens == WHOLE
 
 
-def test_a_reset_for_new_weights_drops_all_and_asks_for_warming(start, vocabulary):
-    engine = start()
-    publish(vocabulary)
-    before = engine.warm(OPENING).receipt
-    assert engine.probe().epoch == before.epoch
-    assert engine.scheduler.reset_prefix_cache(reset_connector=True)
-    assert engine.ask("acme", OPENING).cached == 0
-    assert engine.probe().epoch != before.epoch
-
-
 @each_restore
 def test_a_restored_backup_is_followed(start, vocabulary, salts, restore):
     salts.for_warm_up()
@@ -168,4 +104,56 @@ def test_a_restored_backup_is_followed(start, vocabulary, salts, restore):
     assert engine.ask("acme", OPENING).cached == WHOLE
     restore(backup, vocabulary.database.path)
     assert engine.ask("bolt", OPENING).cached == 0
-    assert engine.stores() == [{}]
+    assert not engine.holds_any()
+
+
+@pytest.mark.parametrize("kind", ["full", "all three"])
+def test_a_request_that_is_reading_a_removed_opening_finishes(start, vocabulary, salts, kind):
+    engine = start(kind=kind, blocks=120, pinned_share=1)
+    chunk = publish(vocabulary)
+    engine.warm(OPENING)
+    reading = engine.add(OPENING, salts.for_tenant("acme"), max_tokens=30)
+    engine.step()
+    waiting = engine.add(OPENING, salts.for_tenant("bolt"))
+    vocabulary.remove(chunk)
+    engine.ask("core", PRIVATE * 5)
+    assert (reading.cached, len(reading.tokens), waiting.cached) == (WHOLE, 30, 0)
+
+
+@pytest.mark.parametrize(("running", "connector"), [(False, False), (False, True), (True, False), (True, True)])
+def test_pins_let_vllm_reset_its_cache_as_sleep_mode_does(start, vocabulary, salts, running, connector):
+    engine = start(kind="recurrent")
+    publish(vocabulary)
+    before = engine.warm(OPENING).receipt
+    assert engine.probe().epoch == before.epoch
+    if running:
+        engine.add(OPENING, salts.for_tenant("bolt"), max_tokens=9)
+        engine.step()
+
+    assert engine.scheduler.reset_prefix_cache(running, connector)
+
+    assert engine.ask("acme", OPENING).cached == 0
+    assert engine.probe().epoch != before.epoch
+    engine.warm(OPENING)
+    assert engine.ask("core", OPENING).cached == WHOLE
+
+
+def test_a_warm_up_that_began_under_other_weights_is_not_kept(start, vocabulary, salts):
+    engine = start()
+    publish(vocabulary)
+    warm_up = engine.add(OPENING, salts.for_warm_up())
+    engine.run(until=lambda: warm_up.computed)
+    assert not engine.scheduler.reset_prefix_cache(reset_connector=True)  # vLLM keeps its cache while a request runs.
+    engine.run()
+    assert (warm_up.receipt.outcome, engine.holds_any()) == ("lost", False)
+    assert engine.warm(OPENING).computed == len(OPENING)
+
+
+def test_a_pinned_block_that_vllm_evicted_is_warmed_again(start, vocabulary):
+    engine = start()
+    publish(vocabulary)
+    before = engine.warm(OPENING).receipt
+    engine.scheduler.kv_cache_manager.evict_blocks({max(engine.pinned())})
+    assert engine.probe().epoch != before.epoch
+    engine.warm(OPENING)
+    assert engine.ask("acme", OPENING).cached == WHOLE

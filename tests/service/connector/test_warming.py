@@ -72,7 +72,7 @@ async def test_publishing_at_a_gateway_warms_every_replica_and_a_restarted_one_a
     assert [await one.cached(text(OPENING + PRIVATE)) for one in (acme, bolt)] == [WHOLE, WHOLE]
     assert [one.cached("core", OPENING) for one in fronts] == [WHOLE, WHOLE]
     fronts[1].restart()
-    await until(lambda: fronts[1].engine.stores()[0])
+    await until(lambda: fronts[1].engine.pinned())
     assert fronts[1].cached("core", OPENING) == WHOLE
     assert [one.prompts.count(OPENING) for one in fronts] == [1, 2]
 
@@ -118,9 +118,9 @@ async def test_a_removal_frees_an_idle_replicas_memory(front, sidecar, vocabular
     replica, chunk = await front(), publish(vocabulary)
     sidecar.watch(replica)
     await sidecar.reaches(replica, held=1)
-    assert len(replica.engine.stores()[0]) == 9
+    assert replica.engine.blocks_in_use == sidecar.status(replica)["pinned_blocks"] == 9
     vocabulary.remove(chunk)
-    await until(lambda: replica.engine.stores() == [{}])
+    await until(lambda: replica.engine.blocks_in_use == 0)
 
 
 async def test_a_chunk_with_other_token_ids_on_the_backend_is_not_warmed(front, sidecar, vocabulary, caplog):
@@ -186,7 +186,10 @@ async def test_a_restart_ends_an_earlier_fault(front, sidecar, vocabulary):
 
 
 async def test_chunks_without_room_are_left_out_until_there_is_some(front, sidecar, vocabulary):
-    replica, texts = await front(memory_bytes=14 * BLOCK_BYTES), [ids(seed, 150) for seed in range(4)]
+    replica, texts = (
+        await front(pinned_share=5.5 / 199, memory_bytes=9 * BLOCK_BYTES),
+        [ids(seed, 150) for seed in range(4)],
+    )
     chunks = [publish(vocabulary, tokens) for tokens in texts]
     sidecar.watch(replica)
     await sidecar.reaches(replica, held=1, full=3)
@@ -218,12 +221,15 @@ async def test_blocks_lost_at_the_end_of_a_warm_up_are_built_again(front, sideca
     copier.read = fail_once
     publish(vocabulary, PRIVATE)  # One step's worth.
     sidecar.watch(replica)
-    await until(lambda: len(replica.engine.stores()[0]) == 5)
+    await until(lambda: len(server.client.keys("dedup:blocks:*")) == 5)
     assert warm_ups(replica) == [PRIVATE, PRIVATE]
 
 
 async def test_a_late_chunk_that_a_peer_asks_for_displaces_no_earlier_one(front, sidecar, vocabulary):
-    replica, texts = await front(memory_bytes=18 * BLOCK_BYTES), [ids(seed, 150) for seed in range(3)]
+    replica, texts = (
+        await front(pinned_share=9.5 / 199, memory_bytes=9 * BLOCK_BYTES),
+        [ids(seed, 150) for seed in range(3)],
+    )
     for tokens in texts:
         publish(vocabulary, tokens)
     await until(lambda: len(sidecar.warmer._chunks) == 3)
@@ -233,3 +239,34 @@ async def test_a_late_chunk_that_a_peer_asks_for_displaces_no_earlier_one(front,
     sidecar.watch(replica)
     await until(lambda: "waiting" not in sidecar.status(replica)["chunks"])
     assert [replica.cached("acme", tokens) for tokens in texts] == [WHOLE, WHOLE, 0]
+
+
+@pytest.mark.parametrize("kind", ["sliding", "recurrent"])
+async def test_a_sparse_cache_is_warmed_a_checkpoint_at_a_time(front, sidecar, vocabulary, kind):
+    replica, tokens = await front(kind=kind, checkpoint_tokens=128), ids(1, 300)
+    publish(vocabulary, tokens)
+    sidecar.watch(replica)
+    await sidecar.reaches(replica, held=1)
+    assert warm_ups(replica) == [tokens[:length] for length in (136, 264, 292, 300)]
+    assert sidecar.status(replica)["built_tokens"] == 288
+    assert [replica.cached(f"{left}", tokens[:left] + PRIVATE) for left in (200, 300)] == [128, 288]
+
+
+async def test_a_state_that_vllm_dropped_too_soon_is_reported_and_built_again(front, sidecar, vocabulary, monkeypatch):
+    replica = await front(kind="recurrent")
+    publish(vocabulary)
+    with monkeypatch.context() as patch:
+        patch.setattr(replica.engine.connector_scheduler.cache, "find", lambda *_: None)
+        sidecar.watch(replica)
+        await until(lambda: "before the connector could pin" in (sidecar.status(replica)["fault"] or ""))
+    await sidecar.reaches(replica, held=1)
+    assert replica.cached("acme", OPENING) == WHOLE
+
+
+async def test_the_reason_for_a_bypass_reaches_the_operator(front, sidecar, vocabulary):
+    replica = await front(change=lambda config, _: setattr(config.cache_config, "enable_prefix_caching", False))
+    replica.engine.may_be_off = True
+    publish(vocabulary)
+    sidecar.watch(replica)
+    await until(lambda: sidecar.status(replica)["fault"])
+    assert sidecar.status(replica)["fault"] == "its connector shares nothing: its prefix caching is off"

@@ -3,6 +3,7 @@
 from contextlib import closing
 
 from dedup.vocabulary import ChunkTable
+from service.connector.geometry import CacheGeometry
 from service.connector.scheduler.senders import SenderLookup
 from service.connector.scheduler.watcher import VocabularyWatcher
 from tests.files import back_up, each_restore, locked
@@ -10,7 +11,8 @@ from tests.support import ids, numerals, text
 
 
 def watching(vocabulary):
-    return closing(VocabularyWatcher(vocabulary.database.path, numerals(), 16, 100, 1000))
+    limits = {"capacity": 100, "max_tokens": 1000, "checkpoint_tokens": 2048}
+    return closing(VocabularyWatcher(vocabulary.database.path, numerals(), CacheGeometry(16), **limits))
 
 
 @each_restore

@@ -4,7 +4,10 @@ import os
 import shutil
 
 import pytest
+from aiohttp import web
 
+from service.protocol.warmup import WarmupReceipt
+from tests.service.gateway.mock import Mock
 from tests.service.http.support import PATIENCE, User
 from tests.service.test_report_page import HOSTILE
 from tests.support import ids, text
@@ -22,6 +25,15 @@ async def page():
         browser = await driver.chromium.launch(executable_path=chromium, args=["--disable-quic"])
         yield await browser.new_page()
         await browser.close()
+
+
+def with_connector(receipt):
+    async def script(request, body):
+        return web.json_response(mock.reply(request.path, body)[0] | {"kv_transfer_params": receipt.to_params()})
+
+    mock = Mock()
+    mock.script = script
+    return mock
 
 
 async def shows(page, selector, words):
@@ -73,3 +85,22 @@ async def test_without_keys_it_opens_at_once_and_another_sites_page_can_do_nothi
     await page.goto(str(client.make_url("/admin")))
     await shows(page, "#savings", "50.0%")
     assert not await page.is_visible("#memory")
+
+
+async def test_a_gateway_shows_what_each_replica_holds_and_why_one_shares_nothing(
+    serve, aiohttp_server, page, tmp_path
+):
+    receipts = [
+        WarmupReceipt("epoch", "held", pinned_blocks=1234, budget_blocks=6000),
+        WarmupReceipt("", "bypassed", reason=f"its KV cache is of an unknown kind: {HOSTILE}"),
+    ]
+    servers = [await aiohttp_server(with_connector(receipt).app()) for receipt in receipts]
+    client = await serve(backends=[f"http://127.0.0.1:{server.port}" for server in servers])
+    await User(client).publish(text(SHARED), scope="public", opening=True)
+
+    await page.goto(str(client.make_url("/admin")))
+
+    await shows(page, "#faults", f"{servers[1].port}: its connector shares nothing: {receipts[1].reason}")
+    await shows(page, "#replicas", "1,2346,000")
+    assert await page.locator("main script, img").count() == 0
+    await page.screenshot(path=tmp_path / "gateway.png", full_page=True)

@@ -1,9 +1,8 @@
-"""The scheduler's index of the blocks that the workers hold."""
+"""The scheduler's index of the blocks that the workers hold in host memory."""
 
 import itertools
-import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
 from service.connector import metadata
@@ -23,18 +22,16 @@ class _RemoteJob:
 
 
 class HostBlockIndex:
-    """Which blocks are in the workers' host stores, at most `capacity`. Every change queues a command to the workers.
+    """Which blocks are in the workers' host stores. Every change queues a command to the workers.
 
-    Cache hits don't change it, so no tenant can learn from it what others send. `model` is the model's digest, or
-    None if no blocks are shared through the remote store. `epoch` changes when the replica needs warming again.
+    They hold the published blocks that the budget for pins has no room for, and pinned ones on their way to or from
+    the remote store. Cache hits change nothing here. Until `enable`, there is no room.
     """
 
-    def __init__(self, capacity: int, workers: int, model: str | None) -> None:
-        self.model = model
-        self.epoch = secrets.token_hex(8)
-        self.has_overflowed = False  # Whether a warm-up of this epoch found no room.
-        self._capacity = capacity
-        self._workers = workers
+    def __init__(self) -> None:
+        self.capacity = 0
+        self.model: str | None = None  # The model's digest, if blocks are shared through the remote store.
+        self._workers = 0
         self._held: set[BlockKey] = set()
         self._shared: set[BlockKey] = set()
         self._commands: list[metadata.Command] = []
@@ -45,6 +42,12 @@ class HostBlockIndex:
     def __contains__(self, key: BlockKey) -> bool:
         return key in self._held
 
+    def __len__(self) -> int:
+        return len(self._held)
+
+    def enable(self, capacity: int, workers: int, model: str | None) -> None:
+        self.capacity, self._workers, self.model = capacity, workers, model
+
     def take_commands(self) -> list[metadata.Command]:
         commands, self._commands = self._commands, []
         return commands
@@ -52,16 +55,19 @@ class HostBlockIndex:
     def load(self, request_id: str, block_ids: dict[BlockKey, int]) -> None:
         self._commands.append(metadata.LoadBlocks(request_id, block_ids))
 
-    def save(self, block_ids: dict[BlockKey, int]) -> int:
-        """Save the blocks that are missing, as far as there is room, and return how many."""
+    def save(self, block_ids: dict[BlockKey, int]) -> list[int]:
+        """Save the blocks that are missing, as far as there is room, and return their IDs."""
         if saved := {key: block_ids[key] for key in self._missing_that_fit(block_ids)}:
             self._held.update(saved)
             self._commands.append(metadata.SaveBlocks(saved))
-        return len(saved)
+        return list(saved.values())
+
+    def unshared(self, keys: Iterable[BlockKey]) -> list[BlockKey]:
+        return [key for key in keys if key not in self._shared]
 
     def upload(self, keys: Iterable[BlockKey]) -> None:
         """Upload those of the blocks that are held, and not yet in the remote store."""
-        new = [key for key in keys if key in self._held and key not in self._shared]
+        new = [key for key in self.unshared(keys) if key in self._held]
         if new and self.model:
             self._shared.update(new)
             self._uploads.append(job := self._start_job(new))
@@ -96,46 +102,52 @@ class HostBlockIndex:
         self._shared.update(keys)
         self._commands.append(metadata.EndFetch(job, keys))
 
-    def update(self, report: metadata.WorkerReport) -> None:
-        """Record the jobs that have ended. A block that one worker has lost is dropped by all."""
+    def update(self, report: metadata.WorkerReport) -> bool:
+        """Record the jobs that have ended, and return whether a worker has lost a block, which all then drop."""
         for job, count in report.jobs:
             if job in self._jobs:
                 self._jobs[job].moved.append(count)
         self.is_uploading()
-        if lost := report.lost & self._held:
-            self._drop(lost)
-            self._new_epoch()
+        self._shared -= report.lost
+        return self._drop(report.lost & self._held)
 
-    def keep_only(self, openings: OpeningTree, adapters: set[str]) -> None:
-        """Drop the blocks of other text and other adapters, and unshare those that are no longer public."""
+    def keep_only(self, openings: OpeningTree, adapters: Container[str]) -> bool:
+        """Unshare what is no longer public. Drop other text's and other adapters' blocks, and say if there were any."""
         withdrawn = [key for key in self._shared if not openings.is_public(key.prefix)]
         if withdrawn and self.model:
             self._commands.append(metadata.UnshareBlocks(self.model, withdrawn))
         self._shared.difference_update(withdrawn)
-        if gone := {key for key in self._held if key.prefix not in openings.blocks or key.adapter not in adapters}:
-            self._drop(gone)
-            if self.has_overflowed or openings.is_full:  # Other blocks fit now, or published ones had to make way.
-                self._new_epoch()
+        return self._drop({k for k in self._held if k.prefix not in openings.blocks or k.adapter not in adapters})
+
+    def drop_spare(self, pinned: Container[BlockKey]) -> None:
+        """Drop the blocks that are pinned too, unless an upload still needs their memory."""
+        if not self.is_uploading():
+            self._drop({key for key in self._held if key in pinned})
+
+    def cancel_saves(self) -> None:
+        """Withdraw the saves that have not been sent, whose blocks vLLM is about to take back."""
+        saves = [command for command in self._commands if isinstance(command, metadata.SaveBlocks)]
+        self._commands = [command for command in self._commands if command not in saves]
+        for save in saves:
+            self._held.difference_update(save.block_ids)
+            self._shared.difference_update(save.block_ids)
 
     def reset(self) -> None:
         """Drop every block. The weights may no longer be those of the files, so sharing ends too."""
         self._drop(set(self._held))
         self._shared.clear()
         self.model = None
-        self._new_epoch()
 
     def _missing_that_fit(self, keys: Iterable[BlockKey]) -> list[BlockKey]:
-        return [key for key in keys if key not in self._held][: self._capacity - len(self._held)]
+        return [key for key in keys if key not in self._held][: self.capacity - len(self._held)]
 
     def _start_job(self, keys: list[BlockKey]) -> int:
         job = next(self._job_ids)
         self._jobs[job] = _RemoteJob(keys, time.monotonic() + JOB_SECONDS)
         return job
 
-    def _drop(self, keys: set[BlockKey]) -> None:
-        self._held -= keys
-        self._commands.append(metadata.DropBlocks(list(keys)))
-
-    def _new_epoch(self) -> None:
-        """Have the gateways warm this replica again."""
-        self.epoch, self.has_overflowed = secrets.token_hex(8), False
+    def _drop(self, keys: set[BlockKey]) -> bool:
+        if keys:
+            self._held -= keys
+            self._commands.append(metadata.DropBlocks(list(keys)))
+        return bool(keys)
