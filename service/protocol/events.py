@@ -10,6 +10,7 @@ from service.protocol.errors import ApiError, error_body
 from service.protocol.request import Json
 
 WRITE_SECONDS = 60
+_UNBLOCKED_BYTES = 16 * 2**10  # Well below the 64 KiB that a transport buffers before it makes a writer wait.
 _HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-store",
@@ -47,9 +48,28 @@ class EventStream:
         self._request = request
         self.events_sent = 0
         self.response = web.StreamResponse(headers=_HEADERS)
+        self._chunked_to: asyncio.Transport | None = None  # Once the response is open, if it is sent in chunks.
 
     async def send(self, events: bytes) -> None:
-        if events:
-            self.events_sent += events.count(b"\n\n")
+        if not events:
+            return
+        self.events_sent += events.count(b"\n\n")
+        if not self.response.prepared:
             await self.response.prepare(self._request)
+            if "Transfer-Encoding" in self.response.headers:
+                self._chunked_to = self._request.transport
+            else:
+                self.response.force_close()  # Only that can tell a client of HTTP/1.0 where the stream ends.
+        transport = self._request.transport
+        if transport and len(events) <= _UNBLOCKED_BYTES and not transport.get_write_buffer_size():
+            await self.response.write(events)  # It can't wait, and a timer would cost a third as much as the write.
+        else:
             await within_write_limit(self._request, self.response.write(events))
+
+    def send_chunks(self, chunks: bytes, events: bytes) -> bool:
+        """Send `events` in the HTTP `chunks` that already hold them, unless that would have to wait."""
+        if (transport := self._chunked_to) is None or transport.is_closing() or transport.get_write_buffer_size():
+            return False
+        self.events_sent += events.count(b"\n\n")
+        transport.write(chunks)
+        return True

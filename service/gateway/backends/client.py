@@ -36,8 +36,9 @@ class Connections:
     def __init__(self, idle_seconds: float, dead_seconds: float) -> None:
         self.pooled = _session(aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS))
         self.fresh = _session(aiohttp.TCPConnector(limit=0, force_close=True))
-        self.patient = aiohttp.ClientTimeout(connect=dead_seconds, sock_read=idle_seconds)
-        self.hasty = aiohttp.ClientTimeout(connect=CONNECT_SECONDS, sock_read=idle_seconds)
+        self.unseen_seconds = min(idle_seconds / 100, 1)  # How long a splice may keep a stream's events from aiohttp.
+        self.patient = aiohttp.ClientTimeout(connect=dead_seconds, sock_read=idle_seconds + self.unseen_seconds)
+        self.hasty = aiohttp.ClientTimeout(connect=CONNECT_SECONDS, sock_read=idle_seconds + self.unseen_seconds)
 
     async def close(self) -> None:
         await self.pooled.close()
@@ -49,7 +50,7 @@ class BackendClient:
 
     def __init__(self, connections: Connections, url: str, key: SecretStr | None) -> None:
         self._connections = connections
-        self.url = url
+        self.url, self.unseen_seconds = url, connections.unseen_seconds
         self.credentials = {"Authorization": f"Bearer {key.get_secret_value()}"} if key else {}
         self.heard_at = time.monotonic()  # When the backend last showed that it is at work.
 

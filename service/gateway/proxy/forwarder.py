@@ -3,6 +3,7 @@
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 
 from aiohttp import web
 
@@ -10,7 +11,7 @@ from service.gateway.endpoints import Endpoint
 from service.gateway.proxy.incoming import BackendError, IncomingReply
 from service.gateway.proxy.readers import DONE, ReplyReader
 from service.gateway.proxy.refusals import as_too_long, message_of
-from service.gateway.proxy.sse import EventSplitter, EventTooLargeError, data_of
+from service.gateway.proxy.sse import USUAL_ENDINGS, EventSplitter, EventTooLargeError, data_of, each_event
 from service.protocol.errors import ApiError, error_response
 from service.protocol.events import EventStream, error_event, within_write_limit
 from service.protocol.lenient import as_object, parse_object
@@ -121,46 +122,47 @@ class ReplyForwarder:
         return plain
 
     async def _forward_events(self, reply: IncomingReply, reader: ReplyReader, translated: bool) -> web.StreamResponse:
-        splitter = EventSplitter()
-        while True:
-            try:
-                events = await self._next_events(reply, splitter, reader)
-            except BackendError:
-                if reader.complete or reader.failed:
-                    return self._stream.response
-                raise
-            if events is None:
-                break
-            if events and not self.started and (status := _status_of_error(data_of(events[0]))):
-                return self._refusal(status, data_of(events[0]), "application/json", translated)
-            events = list(map(reader.event, events))
-            await self._send(reply, events)
-            del events  # They are not held while the next are awaited.
-        unended = [splitter.rest.rstrip() + b"\n\n"] if data_of(splitter.rest).strip() == DONE else []
-        await self._send(reply, [*map(reader.event, unended), reader.end()])
+        splitter, relay = EventSplitter(), partial(self._relay_chunks, reader)
+        try:
+            while piece := await reply.read():
+                reply.hold(splitter.held_bytes + reader.held_bytes + len(piece))
+                events = self._without_salt(splitter.feed(piece))
+                if self.first_event_at is None and (refusal := self._refusal_among(events, translated)) is not None:
+                    return refusal
+                events = reader.events(events)
+                await self._send(events)
+                del piece, events  # They are not held while the next are awaited.
+                reply.hold(splitter.held_bytes + reader.held_bytes)
+                if self.first_event_at is not None and not (splitter.held_bytes or translated):
+                    reply.splice(relay)
+        except (BackendError, EventTooLargeError) as error:
+            if reader.complete or reader.failed:
+                return self._stream.response
+            if isinstance(error, EventTooLargeError):
+                raise BackendError.too_large("event", *error.args) from None
+            raise
+        unended = splitter.rest.rstrip() + b"\n\n" if data_of(splitter.rest).strip() == DONE else b""
+        await self._send(reader.events(unended) + reader.end())
         if not (reader.complete or reader.failed):
             raise BackendError.of(EOFError())
         return self._stream.response
 
-    async def _next_events(
-        self, reply: IncomingReply, splitter: EventSplitter, reader: ReplyReader
-    ) -> list[bytes] | None:
-        """The events that the next piece completes, or None at the end."""
-        reply.hold(held := splitter.held_bytes + reader.held_bytes)
-        if not (piece := await reply.read()):
-            return None
-        try:
-            events = splitter.feed(piece)
-        except EventTooLargeError as error:
-            raise BackendError.too_large("event", *error.args) from None
-        reply.hold(held + len(piece))
-        return list(map(self._without_salt, events))
+    def _relay_chunks(self, reader: ReplyReader, chunks: bytes, events: bytes) -> bool:
+        """Send HTTP chunks on as they are, if they hold whole events that need no change. Returns whether it did."""
+        is_plain = events.endswith(USUAL_ENDINGS) and self._salt not in events and reader.ignores(events)
+        return is_plain and self._stream.send_chunks(chunks, events)
 
-    async def _send(self, reply: IncomingReply, events: list[bytes]) -> None:
-        if joined := b"".join(events):
-            self.first_event_at = self.first_event_at or time.monotonic()
-            events.clear()
-            await self._write(self._stream.send, joined)
+    def _refusal_among(self, events: bytes, translated: bool) -> web.Response | None:
+        """vLLM opens a stream before it validates, and so refuses in the first event."""
+        data = data_of(next(each_event(events), b""))
+        status = _status_of_error(data)
+        return self._refusal(status, data, "application/json", translated) if status else None
+
+    async def _send(self, events: bytes) -> None:
+        if events and self.first_event_at is None:
+            self.first_event_at = time.monotonic()
+        for start in range(0, len(events), _WRITE_BYTES):
+            await self._stream.send(events[start : start + _WRITE_BYTES])
 
     async def _write(self, write: Callable[[bytes], Awaitable[None]], data: bytes) -> None:
         for start in range(0, len(data), _WRITE_BYTES):
@@ -188,7 +190,6 @@ def is_failure(status: int) -> bool:
 
 
 def _status_of_error(data: bytes) -> int | None:
-    """The status in an error event. vLLM opens a stream before it validates, and so refuses in the first event."""
     code = as_object(parse_object(data).get("error")).get("code")
     if as_too_long(data):
         return 400

@@ -1,12 +1,13 @@
 """Receives a backend's reply within the limits on memory, and names the ways in which a backend can fail."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 
 from aiohttp import ClientResponse
 
 from service.gateway.backends.client import NETWORK_ERRORS, BackendClient, never_connected
-from service.gateway.budget import Reservation
+from service.gateway.budget import FREE_BYTES, Reservation
+from service.gateway.proxy.splice import Splice
 from service.protocol.errors import ApiError
 
 MAX_REPLY_BYTES = 64 * 2**20  # That one reply may hold at a time, whatever the budget.
@@ -42,7 +43,9 @@ class IncomingReply:
     def __init__(self, answer: ClientResponse, client: BackendClient, reservation: Reservation) -> None:
         self.status, self.headers, self.content_type = answer.status, answer.headers, answer.content_type
         self.reservation = reservation
-        self._content, self._client = answer.content, client
+        self._answer, self._content, self._client = answer, answer.content, client
+        self._read_bytes = 0
+        self._splice: Splice | None = None
 
     async def read(self) -> bytes:
         """The next piece, decompressed, or nothing at the end."""
@@ -51,7 +54,16 @@ class IncomingReply:
         except NETWORK_ERRORS as error:
             raise BackendError.of(error) from error
         self._client.heard()
+        self._read_bytes += len(piece)
         return piece
+
+    def splice(self, relay: Callable[[bytes, bytes], bool]) -> None:
+        """Note that all that was read has been sent. Until more is to be read, `relay` is offered what arrives."""
+        connection = self._answer.connection  # None once the reply has ended.
+        if self._splice is None and connection and connection.transport and "Content-Encoding" not in self.headers:
+            self._splice = Splice(connection.transport, self._content, relay, self._client.unseen_seconds)
+        if self._splice:
+            self._splice.sent_bytes = self._read_bytes
 
     async def read_start(self, limit: int) -> tuple[bytearray, bool]:
         """Read until the reply ends, passes `limit` or fills the budget. Returns that, and whether it is all."""
@@ -71,6 +83,8 @@ class IncomingReply:
 
     def hold(self, size: int) -> None:
         """Record that `size` bytes of this reply must be in memory."""
+        if size <= FREE_BYTES and not self.reservation.charged:
+            return
         if size > MAX_REPLY_BYTES:
             raise BackendError.too_large("reply", MAX_REPLY_BYTES)
         if not self.reservation.resize(size):

@@ -8,13 +8,19 @@ import orjson
 
 from service.gateway.endpoints import BackendUsage, Endpoint
 from service.gateway.proxy.response_ids import ResponseIds
-from service.gateway.proxy.sse import data_of, with_data
+from service.gateway.proxy.sse import data_of, each_event, with_data
 from service.protocol.lenient import objects_in, parse_object
 from service.protocol.request import Json
 
 DONE = b"[DONE]"
 _USAGE = re.compile(rb'"usage"\s*:\s*(?=\{)')  # Within a string, the quotes would be escaped.
 _MAX_USAGE_BYTES = 4096
+# Every key and value that `ReplyReader.event` acts on, in any API. A match in a reply's text only costs a parse.
+_SIGNIFICANT = re.compile(
+    rb'"(?:(?:usage|finish_reason|error)"(?!: ?null)'
+    rb'|response(?:_id|\.(?:completed|incomplete|failed|deleted))?"|previous_response_id"|message_stop")'
+)
+_ESCAPED_LETTER = re.compile(rb"\\u00(?:2[eE]|5[fF]|[67])")  # JSON may spell any of those words with these.
 
 
 class ReplyReader:
@@ -52,12 +58,18 @@ class ReplyReader:
         self.complete = self._tail.rstrip().endswith(b"}")
         return self.complete
 
+    def ignores(self, events: bytes) -> bool:
+        """Whether it is sure, without a parse, that some whole events need no change and tell it nothing."""
+        return not (_SIGNIFICANT.search(events) or DONE in events or _ESCAPED_LETTER.search(events))
+
+    def events(self, raw: bytes) -> bytes:
+        """What to send for some whole events. It is what `event` makes of each, but most are not parsed."""
+        if self.ignores(raw):
+            return raw
+        return b"".join([one if self.ignores(one) else self.event(one) for one in each_event(raw)])
+
     def event(self, raw: bytes) -> bytes:
-        written = data_of(raw)
-        data = parse_object(written)
-        self.failed |= self._endpoint.is_failure(data)
-        self.complete |= written.strip() == DONE or self._endpoint.is_last(data)
-        self._unfinished -= sum(1 for choice in objects_in(data.get("choices")) if choice.get("finish_reason"))
+        data = self._parse(raw)
         changed = self._inspect(data)
         if self._hide_usage and data.get("usage") and data.get("choices") == []:
             return b""
@@ -67,6 +79,15 @@ class ReplyReader:
         """Note that the stream has ended cleanly. Returns any bytes that are still to be sent."""
         self.complete |= self._unfinished <= 0
         return b""
+
+    def _parse(self, event: bytes) -> Json:
+        """An event's data. Notes whether it ends the stream, or one of its choices."""
+        written = data_of(event)
+        data = parse_object(written)
+        self.failed |= self._endpoint.is_failure(data)
+        self.complete |= written.strip() == DONE or self._endpoint.is_last(data)
+        self._unfinished -= sum(1 for choice in objects_in(data.get("choices")) if choice.get("finish_reason"))
+        return data
 
     def _inspect(self, document: Json) -> bool:
         """Record the usage, and seal IDs in place. Returns whether the document changed."""

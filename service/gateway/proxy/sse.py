@@ -1,10 +1,12 @@
 """Splits a backend's stream into server-sent events. It works on bytes, so that no character is decoded in halves."""
 
 import re
+from collections.abc import Iterator
 
 MAX_EVENT_BYTES = 64 * 2**20
 
 _BLANK_LINE = re.compile(rb"(?:\r\n?+|\n)(?:\r\n?+|\n)")  # Without {2}, so that `re` skips ahead to a line's end.
+USUAL_ENDINGS = (b"}\n\n", b"}\r\n\r\n", b"]\n\n")  # Engines write each event whole, so most pieces end so.
 _DATA = re.compile(rb"(?:^|(?<=[\r\n]))data: ?([^\r\n]*)")
 
 
@@ -13,7 +15,7 @@ class EventTooLargeError(Exception):
 
 
 class EventSplitter:
-    """An incremental, linear-time splitter. Its events and its `rest`, joined, are exactly what was fed."""
+    """An incremental, linear-time splitter. What it returns and its `rest`, joined, are exactly what was fed."""
 
     def __init__(self) -> None:
         self._held = bytearray()
@@ -26,17 +28,24 @@ class EventSplitter:
     def held_bytes(self) -> int:
         return len(self._held)
 
-    def feed(self, piece: bytes) -> list[bytes]:
+    def feed(self, piece: bytes) -> bytes:
+        """The whole events that this piece completes, unsplit."""
+        if not self._held and piece.endswith(USUAL_ENDINGS):
+            return piece
         searched = max(len(self._held) - 3, 0)
         self._held += piece
-        events, start = [], 0
-        for end in [blank.end() for blank in _BLANK_LINE.finditer(self._held, searched)]:
-            events.append(bytes(self._held[start:end]))
-            start = end
-        del self._held[:start]
+        end = max((blank.end() for blank in _BLANK_LINE.finditer(self._held, searched)), default=0)
+        events = bytes(self._held[:end])
+        del self._held[:end]
         if len(self._held) > MAX_EVENT_BYTES:
             raise EventTooLargeError(MAX_EVENT_BYTES)
         return events
+
+
+def each_event(events: bytes) -> Iterator[bytes]:
+    start = 0
+    for blank in _BLANK_LINE.finditer(events):
+        yield events[start : (start := blank.end())]
 
 
 def data_of(event: bytes) -> bytes:

@@ -10,7 +10,6 @@ from dedup.requests.chat import Chat
 from dedup.requests.translation import chat_fields
 from service.gateway.endpoints import CHAT, RESPONSES, Endpoint
 from service.gateway.proxy.readers import ReplyReader
-from service.gateway.proxy.sse import data_of
 from service.protocol.errors import ApiError
 from service.protocol.events import error_event
 from service.protocol.lenient import as_object, objects_in, parse_object
@@ -71,14 +70,17 @@ class TranslatingReader(ReplyReader):
         self._close()
         return orjson.dumps(self._format.whole(self._transcript))
 
+    def ignores(self, events: bytes) -> bool:
+        return False
+
     def event(self, raw: bytes) -> bytes:
         if self.failed or self.complete:
             return b""
-        super().event(raw)
+        self._inspect(data := self._parse(raw))
         if self.failed:
             error = ApiError(502, "the backend failed during this reply")
             return error_event(error, self._client_endpoint.path, self._events_sent)
-        update = self._add(parse_object(data_of(raw)), "delta")
+        update = self._add(data, "delta")
         return (self._written(update) if update else b"") + (self.end() if self.complete else b"")
 
     def end(self) -> bytes:

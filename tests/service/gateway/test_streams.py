@@ -61,7 +61,8 @@ def test_events_are_the_same_however_the_bytes_are_cut():
     stream, generator = b"".join(events) + b"data: hal", random.Random(0)
     for _ in range(300):
         cuts, splitter = [0, *sorted(generator.sample(range(len(stream)), 20)), len(stream)], sse.EventSplitter()
-        found = [one for start, stop in itertools.pairwise(cuts) for one in splitter.feed(stream[start:stop])]
+        fed = [splitter.feed(stream[start:stop]) for start, stop in itertools.pairwise(cuts)]
+        found = [one for whole in fed for one in sse.each_event(whole)]
         assert b"".join(found) + splitter.rest == stream
         assert [sse.data_of(one) for one in found] == [b"1", b"2\n3", b"4", "犬".encode()]
 
