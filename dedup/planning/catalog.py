@@ -58,6 +58,18 @@ class Catalog:
         listing = self.listing()
         return self.for_scopes(scopes_of(tenant, listing.groups), listing, wait)
 
+    def ready_for(self, tenant: str) -> Published | None:
+        """The same without waiting, or None if the file would have to be read or a chunk indexed."""
+        if not self._snapshot.is_current():
+            return None
+        listing, layers = self._snapshot.last, []
+        for scope in scopes_of(tenant, listing.groups):
+            if live := listing.chunks.get(scope):
+                if (index := self._scopes.get(scope)) is None or not index.is_for(live):
+                    return None
+                layers += [MaskedLayer(layer, live) for layer in index.built if layer.chunks]
+        return Published(tuple(layers))
+
     def refresh(self, tenant: str) -> None:
         """Update the indexes that a tenant's scopes have. A scope without one has nothing to free, and gets none."""
         listing = self.listing()
@@ -98,6 +110,9 @@ class _ScopeIndex:
     @property
     def built(self) -> tuple[IndexLayer, IndexLayer]:
         return self._layers
+
+    def is_for(self, live: frozenset[ChunkKey]) -> bool:
+        return self._indexed is live
 
     def layers(self, wanted: frozenset[ChunkKey], wait: bool) -> tuple[IndexLayer, IndexLayer]:
         """The base and the recent layer, brought up to date with the vocabulary itself, since `wanted` may be stale."""

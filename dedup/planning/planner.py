@@ -11,9 +11,11 @@ from dedup.matching.scan import Match, Scanner
 from dedup.outline import Outline
 from dedup.planning.catalog import Catalog
 from dedup.planning.cord import Cord, Segment
+from dedup.planning.published import Published
+from dedup.planning.rendering import PromptArguments
 from dedup.text.encoder import Prompt, PromptEncoder
 from dedup.text.messages import Message, TemplateKwargs, Tool
-from dedup.tokens import MIN_RUN, TokenChunk, TokenRun, checked_token_ids
+from dedup.tokens import MIN_RUN, TokenChunk, TokenRun, Tokens, checked_token_ids
 from dedup.vocabulary import Vocabulary
 
 
@@ -48,13 +50,15 @@ class CordPlanner:
         keep: bool = True,
     ) -> Cord:
         """The prompt's cord. With `keep`, the history of this tenant and salt is matched, and then extended."""
-        run = TokenRun(self.encoder.encode(prompt, tools, tenant, salt, keep, chat_template_kwargs))
-        matches: list[Match[Any]] = self.catalog.for_tenant(tenant).match(run)
-        if keep and self._history_tokens:
-            segments = self._with_history(run, matches, tenant, salt)
-        else:
-            segments = _segments(matches, len(run))
-        return Cord(run.tokens, segments, self.encoder.tokenizer.fingerprint)
+        tokens = self.encoder.encode(prompt, tools, tenant, salt, keep, chat_template_kwargs)
+        return self._cord_of(tokens, self.catalog.for_tenant(tenant), tenant, salt, keep)
+
+    def plan_among(
+        self, published: Published, prompt: PromptArguments, tenant: str, salt: str | None, keep: bool
+    ) -> Cord:
+        """The same for a caller that already has the tenant's chunks from the catalog. It does not touch the file."""
+        tokens = self.encoder.encode(prompt.prompt, prompt.tools, tenant, salt, keep, prompt.chat_template_kwargs)
+        return self._cord_of(tokens, published, tenant, salt, keep)
 
     def refresh(self, tenant: str) -> None:
         """Free the chunks that were removed from a tenant's scopes now, rather than at its next plan."""
@@ -87,6 +91,15 @@ class CordPlanner:
     def forget(self, tenant: str) -> None:
         """Drop all that this planner remembers of a tenant's prompts."""
         self.tenants.forget(tenant)
+
+    def _cord_of(self, tokens: Tokens, published: Published, tenant: str, salt: str | None, keep: bool) -> Cord:
+        run = TokenRun(tokens)
+        matches: list[Match[Any]] = published.match(run)
+        if keep and self._history_tokens:
+            segments = self._with_history(run, matches, tenant, salt)
+        else:
+            segments = _segments(matches, len(run))
+        return Cord(run.tokens, segments, self.encoder.tokenizer.fingerprint)
 
     def _with_history(self, run: TokenRun, published: list[Match[Any]], tenant: str, salt: str | None) -> list[Segment]:
         """Match the gaps between the published matches against the history, and add what is still literal to it."""

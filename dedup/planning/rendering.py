@@ -41,12 +41,12 @@ def opening_of(chat: Chat, template: ChatTemplate) -> str:
 def _as_vllm_renders(chat: Chat, template: ChatTemplate) -> str:
     messages = chat.messages
     has_late_system = any(message["role"] == "system" for message in messages[1:])
-    if chat.api == "messages" and has_late_system and not _probe(template, [_SYSTEM, _USER, _SYSTEM, _USER]):
+    if chat.api == "messages" and has_late_system and not template.has_trait(_takes_a_late_system_message):
         messages = _with_one_system_message(messages, "")
     has_developer = any(message["role"] == "developer" for message in messages)
     if has_developer and not any(f"{quote}developer{quote}" in template.source for quote in "'\""):
         messages = _with_one_system_message(messages, "\n\n")
-    as_parts = _loops_over_parts(template)
+    as_parts = template.has_trait(_loops_over_parts)
     written = [_for_template(message, as_parts) for message in messages]
     return template.render_as_given(written, chat.tools or None, chat.chat_template_kwargs)
 
@@ -78,6 +78,10 @@ def _with_arguments_as_object(call: Json) -> Json:
         except (ValueError, RecursionError):
             arguments = None
     return call | {"function": call["function"] | {"arguments": arguments if isinstance(arguments, dict) else {}}}
+
+
+def _takes_a_late_system_message(template: ChatTemplate) -> bool:
+    return bool(_probe(template, [_SYSTEM, _USER, _SYSTEM, _USER]))
 
 
 def _loops_over_parts(template: ChatTemplate) -> bool:

@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -61,6 +61,7 @@ class ChatTemplate:
         arguments = inspect.signature(type(loaded).apply_chat_template).parameters
         self._reserved = frozenset([*arguments, *_RENDERER_NAMES, *loaded.SPECIAL_TOKENS_ATTRIBUTES])
 
+        self._traits: dict[Callable[[ChatTemplate], bool], bool] = {}
         self._place_reasoning: probes.Rewrite = list
         self.knows_tools = MARK in (self._try([_USER], [_TOOL]) or "")
         self._knows_calls = "tool_calls" in self.source
@@ -71,6 +72,12 @@ class ChatTemplate:
         bare, with_tools = self._try, partial(self._try, tools=[_TOOL] if self.knows_tools else None)
         self._place_reasoning = probes.find_reasoning_form(with_tools, self._knows_parts)
         self._remedies = {False: probes.find_remedy(bare), True: probes.find_remedy(with_tools)}
+
+    def has_trait(self, probe: "Callable[[ChatTemplate], bool]") -> bool:
+        """What `probe` finds out about this template. It runs only the first time."""
+        if probe not in self._traits:
+            self._traits[probe] = probe(self)
+        return self._traits[probe]
 
     def render(self, messages: Messages, tools: Tools, chat_template_kwargs: TemplateKwargs | None = None) -> str:
         """The prompt's text, ending where the assistant's reply begins."""

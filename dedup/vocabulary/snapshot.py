@@ -1,6 +1,7 @@
 """A part of a vocabulary's file that is kept in memory, so that its readers need not wait for a writer."""
 
 import threading
+import time
 from collections.abc import Callable, Set
 from functools import partial
 from typing import Generic, NamedTuple, TypeVar
@@ -8,6 +9,8 @@ from typing import Generic, NamedTuple, TypeVar
 from dedup.vocabulary.changes import ChangeLog, Position
 from dedup.vocabulary.connections import BusyError, Stamp
 from dedup.vocabulary.database import COMMIT_SECONDS, Database
+
+SETTLED_SECONDS = 3  # Longer than a tick of any file system's clock.
 
 T = TypeVar("T")
 
@@ -35,6 +38,7 @@ class Snapshot(Generic[T]):
         self._database, self._load, self._follows, self._update = database, load, follows, update
         self._log = ChangeLog(partial(database.run, patience=0))
         self._loading = threading.Lock()
+        self._settled: _Held[T] | None = None  # Found current when its stamp was so old that any commit must change it.
         with database.transaction(writes=False):
             self._held = _Held(load(), database.transaction_stamp, self._log.position())
 
@@ -45,13 +49,20 @@ class Snapshot(Generic[T]):
 
     def is_current(self) -> bool:
         """Whether `last` is the last committed state. It never waits or loads, and can tell under a lock."""
-        held = self._held
-        if self._database.connections.committed_stamp() != held.stamp:
+        held, database = self._held, self._database
+        if held is self._settled and not database.in_transaction and database.connections.stamp() == held.stamp:
+            return True
+        is_old = time.time_ns() - held.stamp.changed > SETTLED_SECONDS * 10**9
+        if database.connections.committed_stamp() != held.stamp:
             return False
         try:
-            return self._log.is_at(held.position)  # Two commits within one tick of the clock leave the same stamp.
+            if not self._log.is_at(held.position):  # Two commits within one tick of the clock leave the same stamp.
+                return False
+            if is_old and database.run("PRAGMA journal_mode", patience=0) == [("delete",)]:  # WAL commits elsewhere.
+                self._settled = held
         except BusyError:
-            return True
+            pass
+        return True
 
     def get(self, patience: float = COMMIT_SECONDS) -> T:
         """The current value. Raises `BusyError` only if the file has changed and then stays locked."""

@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 from dedup import Cord, Planner, PromptError
+from dedup.planning.published import Published
 from service.gateway.metrics import GatewayMetrics
 from service.gateway.prompts import Reading
 from service.gateway.routing import Opening
@@ -14,7 +15,17 @@ from service.http.state import ServerState
 from service.protocol.request import Json
 from service.tenancy.caller import Caller
 
+QUICK_BYTES = 16 * 2**10  # Of a parsed body. Its plan takes a few milliseconds at most, as a thread's turn may too.
 _log = logging.getLogger(__name__)
+
+
+class PlanInput(NamedTuple):
+    """What is planned. With `keep`, it enters the tenant's history."""
+
+    caller: Caller
+    reading: Reading
+    body: Json
+    keep: bool
 
 
 @dataclass(frozen=True)
@@ -41,15 +52,15 @@ class PlanRunner:
         self._state, self._metrics = state, metrics
         self._tasks: set[PlanTask] = set()
 
-    def start(
-        self, caller: Caller, model: str, reading: Reading, body: Json, keep: bool, tries_arranging: bool = False
-    ) -> PlanTask | None:
-        """Start to plan a request. The task ends within `plan_seconds`, unless its thread is stuck."""
+    def start(self, model: str, request: PlanInput, tries_arranging: bool, is_quick: bool) -> PlanTask | None:
+        """Start to plan a request. The task ends within `plan_seconds`, unless its thread is stuck.
+
+        A plan that `is_quick` is made on the event loop if it can't have to wait, since a thread would cost it more.
+        """
         if (planner := self._state.backend.planners.get(model)) is None:
             self._metrics.unplanned.labels("no_tokenizer").inc()
             return None
-        work = partial(_plan_both_ways if tries_arranging else _plan, planner, caller, reading, body, keep)
-        task = asyncio.create_task(self._run(caller, work))
+        task = asyncio.create_task(self._run(planner, request, tries_arranging, is_quick))
         self._tasks.add(task)
         task.add_done_callback(self._on_done)
         return task
@@ -66,12 +77,18 @@ class PlanRunner:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def _run(self, caller: Caller, work: Callable[[], PromptPlan]) -> PromptPlan:
-        state = self._state
-        with state.retention.keeping(caller.tenant, caller.policy.retention_seconds):  # It may outlast its request.
-            async with state.memory.using(caller.tenant), asyncio.timeout(state.settings.plan_seconds):
-                plan = await state.workers.run(caller.tenant, work)
-                state.metrics.record_plan(caller.tenant, plan.cord)
+    async def _run(self, planner: Planner, request: PlanInput, tries_arranging: bool, is_quick: bool) -> PromptPlan:
+        state, tenant, policy = self._state, request.caller.tenant, request.caller.policy
+        with state.retention.keeping(tenant, policy.retention_seconds):  # It may outlast its request.
+            async with state.memory.using(tenant):
+                is_inline = is_quick and not policy.profile and state.workers.is_idle_for(tenant)
+                if is_inline and (published := planner.catalog.ready_for(tenant)) is not None:
+                    plan = _plan_among(published, planner, request)
+                else:
+                    work = partial(_plan_both_ways if tries_arranging else _plan, planner, request)
+                    async with asyncio.timeout(state.settings.plan_seconds):
+                        plan = await state.workers.run(tenant, work)
+                state.metrics.record_plan(tenant, plan.cord)
         return plan
 
     def _on_done(self, task: PlanTask) -> None:
@@ -89,17 +106,27 @@ def finished(task: PlanTask) -> PromptPlan | None:
     return task.result() if task.done() and not task.cancelled() and task.exception() is None else None
 
 
-def _plan(planner: Planner, caller: Caller, reading: Reading, body: Json, keep: bool) -> PromptPlan:
-    tenant, salt = caller.tenant, caller.salt(body)
-    plan = partial(planner.plan, tenant=tenant, salt=salt, keep=keep, profile=caller.policy.profile)
+def _plan(planner: Planner, request: PlanInput) -> PromptPlan:
+    caller, reading, body, keep = request
+    plan = partial(planner.plan, tenant=caller.tenant, salt=caller.salt(body), keep=keep, profile=caller.policy.profile)
     cords = (plan(**prompt._asdict()) for prompt in reading.prompts(body, planner.encoder.template))
-    cord = max(cords, key=lambda cord: len(cord.tokens))
-    chunk, length = planner.catalog.for_tenant(tenant).longest_prefix(cord.tokens)
-    return PromptPlan(cord, Opening(length, chunk.scope) if chunk else None)
+    return _with_opening(max(cords, key=lambda cord: len(cord.tokens)), planner.catalog.for_tenant(caller.tenant))
 
 
-def _plan_both_ways(planner: Planner, caller: Caller, reading: Reading, body: Json, keep: bool) -> PromptPlan:
+def _plan_among(published: Published, planner: Planner, request: PlanInput) -> PromptPlan:
+    """The same for a request with one prompt and no profile, without a look at the file."""
+    caller, reading, body, keep = request
+    (prompt,) = reading.prompts(body, planner.encoder.template)
+    return _with_opening(planner.plan_among(published, prompt, caller.tenant, caller.salt(body), keep), published)
+
+
+def _plan_both_ways(planner: Planner, request: PlanInput) -> PromptPlan:
     """The plan of the prompt as it was sent, with what arranging would make of it. That leaves no history."""
-    plan, arranged = _plan(planner, caller, reading, body, keep), reading.arrange(planner, body, caller.tenant)
-    hit = _plan(planner, caller, reading, arranged.body, False).hit if arranged.changed else plan.hit
+    plan, arranged = _plan(planner, request), request.reading.arrange(planner, request.body, request.caller.tenant)
+    hit = _plan(planner, request._replace(body=arranged.body, keep=False)).hit if arranged.changed else plan.hit
     return replace(plan, arranged_hit=hit)
+
+
+def _with_opening(cord: Cord, published: Published) -> PromptPlan:
+    chunk, length = published.longest_prefix(cord.tokens)
+    return PromptPlan(cord, Opening(length, chunk.scope) if chunk else None)

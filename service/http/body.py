@@ -18,7 +18,7 @@ from service.protocol.json_limits import parse_body, parsed_bytes
 from service.tenancy.admission import ByteClaim
 
 READ_SECONDS = 60
-_INLINE_BYTES = 64 * 1024  # Below this, parsing costs less than handing it to a thread.
+INLINE_BYTES = 2**20  # In memory. Parsing that much takes about a millisecond, and holds the GIL in any thread.
 _ENCODINGS = ("gzip", "deflate", "zstd")
 
 _Result = TypeVar("_Result")
@@ -46,9 +46,14 @@ async def read_json(request: web.Request) -> dict[str, Any]:
     if (encoding := request.headers.get(hdrs.CONTENT_ENCODING, "").lower()) in (*_ENCODINGS, "br"):
         data = await allowance.run(partial(_decompress, data, encoding, request.client_max_size))
         allowance.claim.grow_to(len(data))
-    is_small = len(data) <= _INLINE_BYTES
-    allowance.claim.grow_to(await allowance.run(partial(parsed_bytes, data), is_small))
-    return await allowance.run(partial(parse_body, data), is_small)
+    size = await allowance.run(partial(parsed_bytes, data), len(data) <= INLINE_BYTES // 4)
+    allowance.claim.grow_to(size)
+    return await allowance.run(partial(parse_body, data), size <= INLINE_BYTES)
+
+
+def body_bytes(request: web.Request) -> int:
+    """The memory that the body takes, once `read_json` has parsed it."""
+    return request[ALLOWANCE].claim.size
 
 
 def validated(model: type[_Model], fields: Mapping[str, Any]) -> _Model:

@@ -31,5 +31,9 @@ class Workers:
                     await asyncio.gather(asyncio.wrap_future(job), return_exceptions=True)
                 raise
 
+    def is_idle_for(self, tenant: str) -> bool:
+        """Whether none of the tenant's work is waiting or running, and so none holds a lock on its state."""
+        return tenant not in self._shares
+
     async def close(self) -> None:
         await asyncio.to_thread(self._threads.shutdown, cancel_futures=True)

@@ -1,5 +1,6 @@
 """Parses a client's JSON within limits on its nesting and on its number of values, which decide what it costs."""
 
+import gc
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,22 +55,21 @@ def decode_arguments(messages: list[Json]) -> list[Json]:
 
 def parse_body(data: bytes | bytearray) -> dict[str, Any]:
     """The object in a body that has passed `parsed_bytes`."""
-    too_deep = ApiError(400, f"the body nests deeper than the limit of {MAX_NESTING} levels", code="body_too_deep")
     try:
         body = orjson.loads(data)
     except orjson.JSONDecodeError as error:
         if any(word in error.msg for word in ("depth", "recursion", "memory")):  # The last is for unclosed levels.
-            raise too_deep from None
+            raise _too_deep() from None
         raise ApiError(400, f"the body is not valid JSON: {error}", code="invalid_json") from None
     if not isinstance(body, dict):
         raise ApiError(400, "the body must be a JSON object", code="invalid_json")
     level: list[Any] = [body]
     for _ in range(MAX_NESTING):
-        children = (node.values() if type(node) is dict else node for node in level)
-        level = [child for values in children for child in values if type(child) in (dict, list)]
-        if not level:
+        if not (level := gc.get_referents(*level)):  # What the objects and arrays hold, without a loop in Python.
             return body
-    raise too_deep
+    if any(type(value) in (dict, list) for value in level):
+        raise _too_deep()
+    return body
 
 
 def _count(data: bytes | bytearray) -> _Counts:
@@ -81,6 +81,10 @@ def _count(data: bytes | bytearray) -> _Counts:
 def _outside_strings(data: bytes | bytearray) -> bytes:
     unescaped = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), dtype=np.uint8)
     return unescaped[~np.logical_xor.accumulate(unescaped == ord('"'))].tobytes()
+
+
+def _too_deep() -> ApiError:
+    return ApiError(400, f"the body nests deeper than the limit of {MAX_NESTING} levels", code="body_too_deep")
 
 
 def _too_many(what: str) -> ApiError:

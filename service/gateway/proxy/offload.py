@@ -6,11 +6,11 @@ from typing import TypeVar
 
 from aiohttp import web
 
-_INLINE_BYTES = 256 * 2**10
+from service.http.body import INLINE_BYTES, body_bytes
 
 _Result = TypeVar("_Result")
 
 
 async def offloaded(request: web.Request, walk: Callable[[], _Result]) -> _Result:
     """Run `walk`, in a thread if the request's body is large."""
-    return walk() if request.content.total_bytes <= _INLINE_BYTES else await asyncio.to_thread(walk)
+    return walk() if body_bytes(request) <= INLINE_BYTES else await asyncio.to_thread(walk)

@@ -13,7 +13,7 @@ from service.gateway.backends.replica import Replica
 from service.gateway.budget import Reservation
 from service.gateway.context import GatewayContext
 from service.gateway.endpoints import CHAT, RESPONSES, BackendUsage, Endpoint, upstream_endpoints
-from service.gateway.planning import PlanTask, finished
+from service.gateway.planning import QUICK_BYTES, PlanInput, PlanTask, finished
 from service.gateway.prompts import first_message
 from service.gateway.proxy.forwarder import ReplyForwarder, is_failure
 from service.gateway.proxy.incoming import BackendError, receiving
@@ -24,6 +24,7 @@ from service.gateway.proxy.request import ProxyRequest
 from service.gateway.proxy.response_ids import no_such_response
 from service.gateway.quota import QuotaCounter, unplanned_text
 from service.gateway.routing import Route
+from service.http.body import body_bytes
 from service.http.drain import DrainDeadlineError
 from service.protocol.errors import ApiError
 from service.protocol.lenient import parse_object
@@ -45,16 +46,10 @@ class Relay:
         self._answered = False  # A client may leave as soon as it has the last event, which is no failure.
 
     async def run(self) -> web.StreamResponse:
-        proxied, planning = self._proxied, self._gateway.planning
+        proxied = self._proxied
         try:
             if proxied.mode != "bypass":
-                caller, body = proxied.caller, proxied.body
-                tries_arranging = proxied.mode == "shadow" and caller.arranges(body)
-                task = planning.start(caller, proxied.model, self._reading, body, proxied.keeps, tries_arranging)
-                if proxied.mode == "on":
-                    proxied.plan = await planning.result(task)
-                else:
-                    self._shadow = task
+                await self._plan()
             async with self._gateway.state.drain.until_deadline():
                 await self._count_for_quota()
                 return await self._try_replicas()
@@ -70,6 +65,16 @@ class Relay:
             if not self._answered:
                 self._metrics.failure(proxied.caller.tenant, "disconnect")
             raise
+
+    async def _plan(self) -> None:
+        """Wait for the plan, or in shadow mode only start it."""
+        proxied, planning = self._proxied, self._gateway.planning
+        planned = PlanInput(proxied.caller, self._reading, proxied.body, proxied.keeps)
+        if proxied.mode == "shadow":
+            self._shadow = planning.start(proxied.model, planned, proxied.caller.arranges(proxied.body), is_quick=False)
+        else:
+            is_quick = proxied.replies == 1 and body_bytes(self._request) <= QUICK_BYTES
+            proxied.plan = await planning.result(planning.start(proxied.model, planned, False, is_quick))
 
     async def _count_for_quota(self) -> None:
         """Count the prompt if a quota applies, with or without a plan, and however long that takes."""

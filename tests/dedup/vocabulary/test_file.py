@@ -3,6 +3,7 @@
 import os
 import shutil
 import sqlite3
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from dedup import Planner, Vocabulary, VocabularyError
-from dedup.vocabulary import BusyError, changes, connections, database, follow_listing
+from dedup.vocabulary import BusyError, Snapshot, changes, connections, database, follow_listing
 from dedup.vocabulary.exchange import import_file
 from tests.files import back_up, each_restore, locked, unable_to_grow
 from tests.support import ids, numerals, shared_parts, text
@@ -240,3 +241,21 @@ def test_a_tenants_change_costs_the_same_beside_few_chunks_or_many(tmp_path, mon
 
     monkeypatch.setattr(connections, "_open", counting)
     assert cost(300) < cost(3) + 100
+
+
+@pytest.mark.parametrize("journal", ["DELETE", "WAL"])
+def test_a_snapshot_of_a_file_at_rest_runs_no_statement_and_misses_no_commit(tmp_path, monkeypatch, journal):
+    monkeypatch.setattr("dedup.vocabulary.snapshot.SETTLED_SECONDS", 0.05)
+    with Vocabulary(path := tmp_path / "v.db") as vocabulary, closing(sqlite3.connect(path)) as other:
+        vocabulary.add_member("first", "a")
+        other.execute(f"PRAGMA journal_mode = {journal}")
+        file, statements = vocabulary.database, []
+        members = Snapshot(file, lambda: len(file.run("SELECT 1 FROM members")), lambda _: True)
+        time.sleep(0.1)
+        assert members.get() == 1
+        take = file.connections.take
+        monkeypatch.setattr(file.connections, "take", lambda patience: statements.append(1) or take(patience))
+        assert (members.get(), bool(statements)) == (1, journal == "WAL")
+        with other:
+            other.execute("DELETE FROM members")
+        assert members.get() == 0

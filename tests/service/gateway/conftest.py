@@ -18,6 +18,12 @@ def start_mock(aiohttp_server):
 
 
 @pytest.fixture
+def plans_in_threads(monkeypatch):
+    """Short prompts are planned as long ones are, where a plan can be held up."""
+    monkeypatch.setattr("service.gateway.proxy.relay.QUICK_BYTES", 0)
+
+
+@pytest.fixture
 def gateway(start_mock, serve, add_tenant):
     """A gateway before some mocks. `backend` goes into each one's table. Health is checked only on demand."""
     key_of = functools.cache(add_tenant)

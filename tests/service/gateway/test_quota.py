@@ -43,6 +43,7 @@ async def test_a_tokenizer_is_loaded_again_and_the_quota_holds_meanwhile(gateway
     assert [entry["model"] for entry in scene.gateway.warmer.status()] == ["tiny"]
 
 
+@pytest.mark.usefixtures("plans_in_threads")
 async def test_a_late_plan_a_prompt_that_only_the_backend_reads_or_a_broken_file_lifts_no_quota(gateway):
     scene = await gateway(plan_seconds=0.01, **QUOTA)
     with held_plans(scene.client, "a"):

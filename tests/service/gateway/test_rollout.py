@@ -1,3 +1,6 @@
+import asyncio
+import threading
+
 import pytest
 from aiohttp import web
 
@@ -85,6 +88,7 @@ async def test_relayed_requests_teach_the_profile_of_a_tenant_that_has_opted_in(
     assert [await predicted_after(tenant) for tenant in (scene.a, scene.b)] == [[chunk], []]
 
 
+@pytest.mark.usefixtures("plans_in_threads")
 async def test_a_planner_that_fails_or_hangs_leaves_the_request_salted(gateway, monkeypatch):
     scene = await gateway(plan_seconds=0.05)
 
@@ -101,6 +105,37 @@ async def test_a_planner_that_fails_or_hangs_leaves_the_request_salted(gateway, 
         await until(lambda: len(scene.gateway.planning._tasks) <= THREADS_PER_TENANT)  # The last has timed out too.
     await until(lambda: not scene.gateway.planning._tasks)
     assert await scene.admin.metric("unplanned_total") == 12 + 6
+
+
+async def test_a_short_prompt_is_planned_on_the_event_loop_unless_it_could_wait(gateway, monkeypatch):
+    scene = await gateway()
+    planner, in_threads = scene.state.planner_for(None), []
+    plan = planner.plan
+    monkeypatch.setattr(planner, "plan", lambda **asked: in_threads.append(asked["tenant"]) or plan(**asked))
+
+    async def takes_a_thread(tenant, prompt):
+        in_threads.clear()
+        await tenant.ask(COMPLETIONS, prompt)
+        return bool(in_threads)
+
+    published = text(ids(7, 100))
+    for tenant in (scene.a, scene.b):  # A tenant's first request writes to the file.
+        await tenant.ask(COMPLETIONS, PROMPT)
+    assert not await takes_a_thread(scene.a, PROMPT)
+    assert await takes_a_thread(scene.a, [PROMPT, PROMPT])
+    assert await takes_a_thread(scene.a, ids(8, 1000))
+    await scene.admin.publish(published, scope="public")
+    assert await takes_a_thread(scene.a, published)  # The chunk must be indexed first.
+    assert not await takes_a_thread(scene.b, published)
+    assert await scene.admin.metric("matched_tokens_total", tenant="b") == 100
+
+    release = threading.Event()
+    busy = asyncio.create_task(scene.state.workers.run("a", release.wait))
+    try:
+        assert [await takes_a_thread(tenant, PROMPT) for tenant in (scene.a, scene.b)] == [True, False]
+    finally:
+        release.set()
+    await busy
 
 
 async def test_a_file_that_gives_no_salt_leaves_the_request_sharing_nothing(gateway):
