@@ -1,5 +1,6 @@
 """Assembles the server: the HTTP layer, one backend and, optionally, the shared state."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -27,24 +28,33 @@ def create_app(
     The engine's vocabulary must be the file `settings.db`, and the caller closes the engine. `tokenizer` overrides
     the one that the settings name.
     """
-    sidecar = None
-    if settings.shared_state:
-        from service.sharing.sidecar import Sidecar  # Needs the `valkey` extra.
+    choose_backend = partial(_choose_backend, engine=engine, tokenizer=tokenizer)
+    return assemble(settings, lambda rates: ServerState(settings, rates, choose_backend))
 
-        sidecar = Sidecar(settings.shared_state, settings.db)
+
+def assemble(settings: Settings, make_state: Callable[[RateLimits], ServerState]) -> web.Application:
+    """The application around some kind of state, connected to the shared state if the settings name one."""
+    if not settings.shared_state:
+        return app_for(make_state(RateLimits()))
+    from service.sharing.sidecar import Sidecar  # Needs the `valkey` extra.
+
+    sidecar = Sidecar(settings.shared_state, settings.db)
+    app = app_for(state := make_state(sidecar.rates))
+    sidecar.catch_up(state.vocabulary)  # Before the backend starts: a gateway derives its salts from the shared secret.
+    state.metrics.registry.register(sidecar)
+    state.readiness_checks.append(sidecar.require_synced)
+    app.cleanup_ctx.insert(0, sidecar.lifespan)
+    return app
+
+
+def app_for(state: ServerState) -> web.Application:
     app = web.Application(
         middlewares=[render_errors, admit_caller],
-        client_max_size=settings.max_body_bytes,
+        client_max_size=state.settings.max_body_bytes,
         handler_args={"auto_decompress": False},  # `read_json` does it, within the caller's limits.
     )
+    app[STATE] = state
     app.on_response_prepare.append(report_arranging)
-    rates = sidecar.rates if sidecar else RateLimits()
-    app[STATE] = state = ServerState(settings, rates, partial(_choose_backend, engine=engine, tokenizer=tokenizer))
-    if sidecar:  # Before the backend starts, since a gateway derives its salts from the shared secret.
-        sidecar.catch_up(state.vocabulary)
-        state.metrics.registry.register(sidecar)
-        app.middlewares.append(sidecar.unready_until_synced)
-        app.cleanup_ctx.append(sidecar.lifespan)
     app.cleanup_ctx.append(state.backend.lifespan)
     app.cleanup_ctx.append(state.follower.lifespan)
     app.on_cleanup.append(lambda _: state.close())
@@ -59,6 +69,8 @@ def _choose_backend(state: ServerState, engine: "Engine | None", tokenizer: Toke
         return EmbeddedBackend(state, engine, tokenizer)
     if state.settings.backends:
         from service.gateway.backend import GatewayBackend
+        from service.gateway.control import ControlPlane
+        from service.gateway.planners import PlannerLoader
 
-        return GatewayBackend(state, tokenizer)
+        return GatewayBackend(state, lambda: ControlPlane(state, PlannerLoader(state.vocabulary, tokenizer)))
     return PlanOnlyBackend(state, tokenizer)

@@ -3,7 +3,7 @@
 import difflib
 import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -22,6 +22,7 @@ from service.config.file import CONFIG_VARIABLE, ENVIRONMENT_PREFIX, read_settin
 
 _ENVIRONMENT = "in the environment"
 _TABLES = ("defaults", "tenants")
+_MAX_WORKERS = 256
 
 
 def _reject_bool(value: object) -> object:
@@ -76,6 +77,7 @@ class Settings(BaseModel, extra="forbid", frozen=True):
     model: Name = DEFAULT_MODEL
     tokenizer: Name | None = None
     backends: tuple[BackendSettings, ...] = ()
+    workers: Annotated[Positive, Field(le=_MAX_WORKERS)] | Literal["auto"] = 1
     backend_key: Credential | None = None
     model_aliases: dict[Name, Name] = {}
     backend_idle_seconds: Interval = 600
@@ -93,6 +95,8 @@ class Settings(BaseModel, extra="forbid", frozen=True):
     reproducible: bool = True
     cuda_graphs: bool = True
     tolerance: Annotated[Number, Field(gt=0, le=1)] = DEFAULT_TOLERANCE
+    calibration: Name | None = None
+    spot_checks: Annotated[Number, Field(ge=0, le=1)] = 0
     merge_seconds: Seconds = 0
     host_tokens: Count = 0
     disk: Path | Literal[False] | None = None
@@ -162,6 +166,14 @@ class Settings(BaseModel, extra="forbid", frozen=True):
         if self.backends and self.tenant_header and not self.proxy_key:
             raise ValueError("a gateway's tenant_header needs proxy_key, or any caller could name any tenant")
         return self
+
+    @field_validator("workers", mode="wrap")
+    @classmethod
+    def _workers_are_a_count(cls, workers: object, validate: Callable[[object], object]) -> object:
+        try:
+            return validate(workers)
+        except ValidationError:
+            raise ValueError(f"it must be auto, or a number from 1 to {_MAX_WORKERS}") from None
 
     @field_validator("tenants")
     @classmethod

@@ -8,9 +8,10 @@ from pydantic import BaseModel, Field
 from service.gateway.backends.probe import Isolation
 from service.gateway.backends.replica import Replica
 from service.gateway.context import GATEWAY
+from service.gateway.control import ControlPlane
 from service.http.body import json_response, read_json, validated
 from service.http.openapi import RouteTable
-from service.http.state import CALLER
+from service.http.state import CALLER, STATE
 from service.protocol.errors import ApiError
 from service.protocol.request import Json
 from service.tenancy.modes import Mode, Modes
@@ -58,8 +59,7 @@ class FleetStatus(BaseModel):
 async def fleet(request: web.Request) -> web.Response:
     """What is known of each backend (admin)."""
     request[CALLER].require_admin("see the fleet")
-    gateway = request.app[GATEWAY]
-    return json_response(FleetStatus(data=list(map(_status, gateway.pool.replicas)), warming=gateway.warmer.status()))
+    return web.json_response(text=await request.app[STATE].report(request.app, fleet_status))
 
 
 @routes.add("GET /admin/modes", ModeTable)
@@ -79,6 +79,12 @@ async def set_mode(request: web.Request) -> web.Response:
         raise ApiError(404, "there is no tenant of that name", param="tenant", code="tenant_not_found")
     await asyncio.to_thread(gateway.tenants.modes.set, change.tenant, change.mode, caller.actor)
     return json_response(await asyncio.to_thread(_table, gateway.tenants.modes))
+
+
+async def fleet_status(app: web.Application) -> str:
+    gateway = app[GATEWAY]
+    assert isinstance(gateway, ControlPlane)
+    return FleetStatus(data=list(map(_status, gateway.replicas)), warming=gateway.warmer.status()).model_dump_json()
 
 
 def _table(modes: Modes) -> ModeTable:

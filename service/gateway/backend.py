@@ -1,19 +1,17 @@
 """The `Backend` over other engines."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from aiohttp import web
 
 from dedup.requests.chat import Chat
 from dedup.requests.reader import Api
-from dedup.text.loading import TokenizerSource
 from service.config.settings import Policy
 from service.gateway import admin, routes
 from service.gateway.backends.replica import Trust
 from service.gateway.context import GATEWAY, GatewayContext
 from service.gateway.endpoints import CHAT, MESSAGES, RESPONSES
-from service.gateway.planners import PlannerLoader
 from service.gateway.proxy.final import final_body
 from service.http.backend import Backend, ChunkCache
 from service.http.state import ServerState
@@ -36,25 +34,21 @@ class GatewayBackend(Backend):
     routes = (admin.routes, routes.routes)
     _gateway: GatewayContext  # It needs the running event loop, so `lifespan` creates it.
 
-    def __init__(self, state: ServerState, tokenizer: TokenizerSource | None) -> None:
-        self._state = state
-        self._loader = PlannerLoader(state.vocabulary, tokenizer)
-        self.planners = self._loader.planners
+    def __init__(self, state: ServerState, make_gateway: Callable[[], GatewayContext]) -> None:
+        self._state, self._make_gateway = state, make_gateway
+        self.planners = {}
 
     async def lifespan(self, app: web.Application) -> AsyncIterator[None]:
-        """Raises `DedupError` if a tokenizer that the settings name can't be loaded."""
-        app[GATEWAY] = self._gateway = gateway = GatewayContext(self._state, self._loader)
+        app[GATEWAY] = self._gateway = gateway = self._make_gateway()
+        self.planners = gateway.planners
         try:
-            for replica in gateway.pool.replicas:
-                if replica.settings.tokenizer:
-                    await self._loader.load(replica.settings.tokenizer)
-            await gateway.pool.start()
+            await gateway.start()
             yield
         finally:
             await gateway.close()
 
     def models(self) -> list[str]:
-        return self._gateway.pool.models()
+        return self._gateway.models()
 
     def read_chat(self, body: Json, api: Api, policy: Policy, keep_tool_order: bool = False) -> Chat:
         gateway, models = self._gateway, self.models()
@@ -66,14 +60,14 @@ class GatewayBackend(Backend):
         return chat
 
     def require_ready(self) -> None:
-        if not any(replica.healthy for replica in self._gateway.pool.replicas):
+        if not any(replica.healthy for replica in self._gateway.replicas):
             raise ApiError(503, "no backend is up", code="no_backend", retry_after=2)
 
     async def erase_remote(self, tenant: str) -> Json:
         """Rotate the tenant's salt, since no engine offers a way to delete one salt's KV."""
         await asyncio.to_thread(self._gateway.tenants.salts.rotate, tenant)
         _, trust = await self._gateway.look_up(tenant)
-        exposed = any(replica.ignores_salt_of(trust) for replica in self._gateway.pool.replicas)
+        exposed = any(replica.ignores_salt_of(trust) for replica in self._gateway.replicas)
         reachable = _STILL_REACHABLE if exposed else []
         deleted = _DELETED + (_DELETED_ELSEWHERE if self._state.settings.shared_state else [])
         return {"erased": not exposed, "deleted": deleted, "unreachable": _UNREACHABLE, "still_reachable": reachable}

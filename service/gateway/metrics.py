@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from prometheus_client import Counter
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -20,21 +19,20 @@ _GAUGES: dict[str, tuple[str, Callable[[Replica], int | None]]] = {
 }
 
 
-class GatewayMetrics(Collector):
-    """The counters of routing and planning, and a collector of each replica's health and warm-up state."""
+def declare_counters(metrics: Metrics) -> None:
+    metrics.counter("routed", "Requests sent to a backend, by why that one.", "backend", "reason")
+    metrics.counter("retries", "Requests that a backend failed before its first byte.", "backend")
+    metrics.counter("unplanned", "Requests relayed without the plan that was due.", "cause")
+    metrics.counter("would_hit_tokens", "Computed in shadow, but in a published opening.", "tenant")
+    metrics.counter("would_hit_arranged_tokens", "The same, once arranged.", "tenant")
 
-    def __init__(self, metrics: Metrics, replicas: list[Replica], warmer: Warmer) -> None:
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(f"dedup_{name}", meaning, labels, registry=metrics.registry)
 
+class FleetMetrics(Collector):
+    """Collects each replica's health and warm-up state."""
+
+    def __init__(self, replicas: list[Replica], warmer: Warmer) -> None:
         self._replicas, self._warmer = replicas, warmer
         self._loop = asyncio.get_running_loop()
-        self.routed = counter("routed", "Requests sent to a backend, by why that one.", "backend", "reason")
-        self.retries = counter("retries", "Requests that a backend failed before its first byte.", "backend")
-        self.unplanned = counter("unplanned", "Requests relayed without the plan that was due.", "cause")
-        self.would_hit = metrics.tenant_counter("would_hit_tokens", "Computed in shadow, but in a published opening.")
-        self.would_hit_arranged = metrics.tenant_counter("would_hit_arranged_tokens", "The same, once arranged.")
-        metrics.registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
         for name, (meaning, read) in _GAUGES.items():

@@ -33,9 +33,18 @@ class PlannerLoader:
         """The planner for a tokenizer. Raises `DedupError` if it can't be loaded."""
         async with self._loading:
             if source not in self._by_source:
-                given = source if self._override is None else self._override
-                self._by_source[source] = await asyncio.to_thread(Planner, self._vocabulary, given)
+                tokenizer = await asyncio.to_thread(self.open_tokenizer, source)
+                self._by_source[source] = await asyncio.to_thread(Planner, self._vocabulary, tokenizer)
         return self._by_source[source]
+
+    def open_tokenizer(self, source: str) -> TokenizerSource:
+        """What the planner for `source` is made from. Blocks."""
+        return source if self._override is None else self._override
+
+    def sources(self) -> dict[str, str]:
+        """The tokenizer's name for each model that has a planner."""
+        names = {planner: source for source, planner in self._by_source.items()}
+        return {model: names[planner] for model, planner in self.planners.items()}
 
     async def prepare(self, replica: Replica, info: BackendInfo, on_late_load: Callable[[], None]) -> None:
         """Load the planners for a replica's models, before it takes requests. Those that fail are loaded later."""

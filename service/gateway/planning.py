@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from dedup import Cord, Planner, PromptError
 from dedup.planning.published import Published
-from service.gateway.metrics import GatewayMetrics
 from service.gateway.prompts import Reading
 from service.gateway.routing import Opening
 from service.http.state import ServerState
@@ -48,8 +47,8 @@ PlanTask = asyncio.Task[PromptPlan]
 class PlanRunner:
     """Runs plans as background tasks with a time limit, and counts those that fail."""
 
-    def __init__(self, state: ServerState, metrics: GatewayMetrics) -> None:
-        self._state, self._metrics = state, metrics
+    def __init__(self, state: ServerState) -> None:
+        self._state, self._metrics = state, state.metrics
         self._tasks: set[PlanTask] = set()
 
     def start(self, model: str, request: PlanInput, tries_arranging: bool, is_quick: bool) -> PlanTask | None:
@@ -58,7 +57,7 @@ class PlanRunner:
         A plan that `is_quick` is made on the event loop if it can't have to wait, since a thread would cost it more.
         """
         if (planner := self._state.backend.planners.get(model)) is None:
-            self._metrics.unplanned.labels("no_tokenizer").inc()
+            self._metrics.add("unplanned", "no_tokenizer")
             return None
         task = asyncio.create_task(self._run(planner, request, tries_arranging, is_quick))
         self._tasks.add(task)
@@ -79,15 +78,15 @@ class PlanRunner:
 
     async def _run(self, planner: Planner, request: PlanInput, tries_arranging: bool, is_quick: bool) -> PromptPlan:
         state, tenant, policy = self._state, request.caller.tenant, request.caller.policy
+        is_inline = is_quick and not policy.profile and state.workers.is_idle_for(tenant)
+        if is_inline and (published := planner.catalog.ready_for(tenant)) is not None:
+            plan = _plan_among(published, planner, request)
+            state.metrics.record_plan(tenant, plan.cord)
+            return plan
+        work = partial(_plan_both_ways if tries_arranging else _plan, planner, request)
         with state.retention.keeping(tenant, policy.retention_seconds):  # It may outlast its request.
-            async with state.memory.using(tenant):
-                is_inline = is_quick and not policy.profile and state.workers.is_idle_for(tenant)
-                if is_inline and (published := planner.catalog.ready_for(tenant)) is not None:
-                    plan = _plan_among(published, planner, request)
-                else:
-                    work = partial(_plan_both_ways if tries_arranging else _plan, planner, request)
-                    async with asyncio.timeout(state.settings.plan_seconds):
-                        plan = await state.workers.run(tenant, work)
+            async with state.memory.using(tenant), asyncio.timeout(state.settings.plan_seconds):
+                plan = await state.workers.run(tenant, work)
                 state.metrics.record_plan(tenant, plan.cord)
         return plan
 
@@ -96,7 +95,7 @@ class PlanRunner:
         if task.cancelled() or (error := task.exception()) is None:
             return
         cause = "slow" if isinstance(error, TimeoutError) else "prompt" if isinstance(error, PromptError) else "fault"
-        self._metrics.unplanned.labels(cause).inc()
+        self._metrics.add("unplanned", cause)
         if cause == "fault":
             _log.error("the planner failed, so a request was relayed without a plan", exc_info=error)
 

@@ -1,5 +1,6 @@
 """The gateway's model routes: the four that generate, token counts, stored responses and the list of models."""
 
+import random
 import time
 from functools import partial
 
@@ -48,11 +49,13 @@ class RelayedBody(BaseModel):
 async def generate(request: web.Request) -> web.StreamResponse:
     """Relay a request to a backend."""
     gateway, caller, arrived_at = request.app[GATEWAY], request[CALLER], time.monotonic()
-    with gateway.state.admit(caller):  # One place for now: the number of choices is known only after parsing.
+    async with gateway.state.admitted(caller):  # One place for now: the number of choices is known only after parsing.
         body, tenant, trust = await _receive(request, ENDPOINTS[request.path])
-    proxied = ProxyRequest(caller, tenant, trust, ENDPOINTS[request.path], body, request.get(ARRANGED))
-    gateway.state.metrics.record_arranged(caller.tenant, proxied.arranged)
-    with gateway.state.admit(caller, proxied.replies):
+        proxied = ProxyRequest(caller, tenant, trust, ENDPOINTS[request.path], body, request.get(ARRANGED))
+        gateway.state.metrics.record_arranged(caller.tenant, proxied.arranged)
+        if proxied.replies == 1:
+            return await Relay(gateway, request, proxied, arrived_at).run()
+    async with gateway.state.admitted(caller, proxied.replies):
         return await Relay(gateway, request, proxied, arrived_at).run()
 
 
@@ -60,7 +63,7 @@ async def generate(request: web.Request) -> web.StreamResponse:
 async def count_tokens(request: web.Request) -> web.StreamResponse:
     """Count a prompt's tokens, on a backend if one can, and otherwise with the gateway's tokenizer."""
     gateway, caller = request.app[GATEWAY], request[CALLER]
-    with gateway.state.admit(caller):
+    async with gateway.state.admitted(caller):
         body, tenant, trust = await _receive(request, MESSAGES)
         model = body["model"]
         require_relayable(body)
@@ -68,6 +71,7 @@ async def count_tokens(request: web.Request) -> web.StreamResponse:
         reading = gateway.reading(MESSAGES, model, trust)
         if reading.engine == "vllm" and await offloaded(request, lambda: is_translated_for_vllm(body, "messages")):
             able = []
+        random.shuffle(able)  # A worker does not know the replicas' load.
         if replica := min(able, key=lambda replica: (replica.is_slow, replica.running), default=None):
             salt = tenant.maker.salt()
             sent = await offloaded(request, lambda: scrubbed(body, salt))
@@ -87,11 +91,11 @@ async def count_tokens(request: web.Request) -> web.StreamResponse:
 async def stored_response(request: web.Request, suffix: str = "") -> web.StreamResponse:
     """Read a response on the replica that stored it, or delete it if that engine can."""
     gateway, caller = request.app[GATEWAY], request[CALLER]
-    with gateway.state.admit(caller):
+    async with gateway.state.admitted(caller):
         maker = (await gateway.tenants.of(caller.tenant)).maker
         ids = ResponseIds(maker)
         backend_id, tag = ids.open(request.match_info["id"])
-        if (replica := next((replica for replica in gateway.pool.replicas if replica.tag == tag), None)) is None:
+        if (replica := next((replica for replica in gateway.replicas if replica.tag == tag), None)) is None:
             raise no_such_response()
         reader = ReplyReader(RESPONSES, 1, sealing=(ids, tag))
         path = f"{RESPONSES.path}/{backend_id}{suffix}"

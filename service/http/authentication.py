@@ -80,7 +80,8 @@ class Authenticator:
 
     def refresh(self) -> None:
         """Read changed keys now, and not at the next request. Blocks."""
-        self._key_ring.get()
+        if self._key_ring.get().names:
+            self.keyless = False
 
     def close(self) -> None:
         self._accounts.close()

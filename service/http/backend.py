@@ -93,6 +93,10 @@ class Backend(Protocol):
         """The KV pool's statistics, and each tenant's cached tokens. Blocks."""
         return None, {}
 
+    def blend_stats(self) -> Json | None:
+        """Whether blend is calibrated, and what each tenant's spot checks have measured."""
+        return None
+
     def kv_metrics(self) -> Iterable[Metric]:
         """The same for Prometheus. Blocks."""
         return ()

@@ -2,7 +2,6 @@
 
 import collections
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from typing import Literal, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -36,27 +35,45 @@ class Metrics:
         self.chunk_tokens: collections.Counter[str] = collections.Counter()  # Matched, by published chunk.
         ProcessCollector(registry=registry)
         self.totals = self.zeros()  # Over all tenants, evicted ones included.
-        self._tenant_counters: list[Counter] = []
-        self._totals = {name: self.tenant_counter(name, meaning) for name, meaning in _TOTALS.items()}
-        self._failures = Counter("dedup_failures", "Replies that ended early.", ["tenant", "kind"], registry=registry)
-        self._responses = Counter("dedup_responses", "HTTP responses.", ["route", "status"], registry=registry)
-        self._ignored = Counter("dedup_ignored_fields", "Fields that had no effect.", ["field"], registry=registry)
-        self._arranged = self.tenant_counter("arranged_requests", "Requests that arranging changed.")
+        self._counters: dict[str, Counter] = {}
+        self._series: dict[tuple[str, tuple[str, ...]], Counter] = {}  # Finding one costs more than adding to it.
+        self._by_tenant: set[str] = set()
+        for name, meaning in _TOTALS.items():
+            self.counter(name, meaning, "tenant")
+        self.counter("failures", "Replies that ended early.", "tenant", "kind")
+        self.counter("responses", "HTTP responses.", "route", "status")
+        self.counter("ignored_fields", "Fields that had no effect.", "field")
+        self.counter("arranged_requests", "Requests that arranging changed.", "tenant")
         self._first_token = Histogram(
             "dedup_first_token_seconds", "From a request's arrival.", buckets=_SECONDS, registry=registry
         )
 
-    def tenant_counter(self, name: str, meaning: str) -> Counter:
-        """A counter whose one label is the tenant, and which `forget` clears."""
-        self._tenant_counters.append(counter := Counter(f"dedup_{name}", meaning, ["tenant"], registry=self.registry))
-        return counter
+    def counter(self, name: str, meaning: str, *labels: str) -> None:
+        """Declare a counter. If its first label is the tenant, `forget` clears it."""
+        self._counters[name] = Counter(f"dedup_{name}", meaning, labels, registry=self.registry)
+        if labels[:1] == ("tenant",):
+            self._by_tenant.add(name)
+
+    def is_by_tenant(self, name: str) -> bool:
+        return name in self._by_tenant
+
+    def add(self, name: str, *labels: str, amount: int = 1) -> None:
+        if (series := self._series.get((name, labels))) is None:
+            counter = self._counters[name]
+            series = self._series[name, labels] = counter.labels(*labels) if labels else counter
+        series.inc(amount)
+        if name in self.totals:
+            self.totals[name] += amount
+
+    def time_first_token(self, seconds: float) -> None:
+        self._first_token.observe(seconds)
 
     def forget(self, tenant: str) -> None:
         """Drop an evicted tenant's series. To Prometheus, its return looks like a counter's reset."""
-        series = [(counter, [tenant]) for counter in self._tenant_counters]
-        for counter, labels in series + [(self._failures, [tenant, kind]) for kind in get_args(FailureKind)]:
-            with suppress(KeyError):
-                counter.remove(*labels)
+        failures = [("failures", (tenant, kind)) for kind in get_args(FailureKind)]
+        for name, labels in [*((name, (tenant,)) for name in self._by_tenant), *failures]:
+            if self._series.pop((name, labels), None):
+                self._counters[name].remove(*labels)
 
     def record(self, tenant: str, usage: TokenUsage, generated_tokens: int, first_token_seconds: float | None) -> None:
         """Count one finished reply."""
@@ -70,7 +87,7 @@ class Metrics:
             generated_tokens=generated_tokens,
         )
         if first_token_seconds is not None:  # It is unknown for a relayed reply that is not streamed.
-            self._first_token.observe(first_token_seconds)
+            self.time_first_token(first_token_seconds)
 
     def record_plan(self, tenant: str, cord: Cord) -> None:
         matches = [(segment.chunk, segment.stop - segment.start) for segment in cord.segments if segment.chunk]
@@ -81,22 +98,22 @@ class Metrics:
 
     def record_ignored(self, names: Iterable[str]) -> None:
         for name in names:
-            self._ignored.labels(label_of(name)).inc()
+            self.add("ignored_fields", label_of(name))
 
     def record_arranged(self, tenant: str, report: Mapping[str, object] | None) -> None:
         if report and any(report.values()):
-            self._arranged.labels(tenant).inc()
+            self.add("arranged_requests", tenant)
 
     def failure(self, tenant: str, kind: FailureKind) -> None:
-        self._failures.labels(tenant, kind).inc()
+        self.add("failures", tenant, kind)
 
     def response(self, route: str, status: int) -> None:
-        self._responses.labels(route, status).inc()
+        self.add("responses", route, str(status))
 
     def by_tenant(self) -> Mapping[str, Mapping[str, int]]:
         totals: dict[str, dict[str, int]] = collections.defaultdict(self.zeros)
-        for name, counter in self._totals.items():
-            for sample in (sample for family in counter.collect() for sample in family.samples):
+        for name in _TOTALS:
+            for sample in (sample for family in self._counters[name].collect() for sample in family.samples):
                 if sample.name.endswith("_total"):
                     totals[sample.labels["tenant"]][name] = int(sample.value)
         return dict(totals)
@@ -107,5 +124,4 @@ class Metrics:
 
     def _add(self, tenant: str, **amounts: int) -> None:
         for name, amount in amounts.items():
-            self._totals[name].labels(tenant).inc(amount)
-            self.totals[name] += amount
+            self.add(name, tenant, amount=amount)

@@ -30,7 +30,7 @@ async def render_errors(request: web.Request, handler: Handler) -> web.StreamRes
     except ApiError as error:
         response = error_response(error, request.path)
     except DedupError as error:
-        response = error_response(_as_api_error(error), request.path)
+        response = error_response(as_api_error(error), request.path)
     except state.backend.errors as error:
         response = error_response(ApiError(500, str(error), code="engine_error"), request.path)
     except web.HTTPClientError as error:
@@ -82,7 +82,7 @@ def _route(request: web.Request) -> str:
     return resource.canonical if resource else "unknown"
 
 
-def _as_api_error(error: DedupError) -> ApiError:
+def as_api_error(error: DedupError) -> ApiError:
     if isinstance(error, UnavailableError):
         _log.error("%s", error)
         message = f"the vocabulary can't be used now: {error.reason}"

@@ -7,15 +7,17 @@ import signal
 import socket
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager
 
+import uvloop
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from dedup import DedupError
 from service.http.state import STATE
 
-_BACKLOG = 1024
+BACKLOG = 1024
 _LAST_WRITES_SECONDS = 1  # After draining, for responses that are still being written.
 
 
@@ -51,26 +53,45 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
+def run(main: Coroutine[None, None, None]) -> None:
+    """Run a server's coroutine on uvloop, whose sockets and timers take less of a stream's time than asyncio's."""
+    uvloop.run(main)
+
+
 async def serve(app: web.Application, listener: socket.socket, on_ready: Callable[[], None]) -> None:
     """Serve until SIGTERM or SIGINT, and then drain. A second signal cuts the drain short."""
-    state, stopping = app[STATE], asyncio.Event()
+    state = app[STATE]
+    stopping = stop_signal(state.drain.give_up)
+    async with running(app) as runner:
+        await web.SockSite(runner, listener, backlog=BACKLOG).start()
+        on_ready()
+        await stopping.wait()
+        await state.drain.run(state.settings.drain_seconds)  # Still listening, so that /ready can say why.
+
+
+def stop_signal(on_repeat: Callable[[], None]) -> asyncio.Event:
+    """An event that the first SIGTERM or SIGINT sets. Any later one calls `on_repeat`."""
+    stopping = asyncio.Event()
 
     def on_signal() -> None:
         if stopping.is_set():
-            state.drain.give_up()
+            on_repeat()
         stopping.set()
 
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
+    return stopping
+
+
+@asynccontextmanager
+async def running(app: web.Application) -> AsyncIterator[web.AppRunner]:
+    """Start the application, without a socket yet, and stop it on exit."""
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_WRITES_SECONDS)
     await runner.setup()
     gc.collect()
     gc.freeze()  # Or each full collection would walk all that was imported, and stall every stream meanwhile.
     try:
-        await web.SockSite(runner, listener, backlog=_BACKLOG).start()
-        on_ready()
-        await stopping.wait()
-        await state.drain.run(state.settings.drain_seconds)  # Still listening, so that /ready can say why.
+        yield runner
     finally:
         await runner.cleanup()
         gc.unfreeze()  # Or extension modules would report leaks at exit.

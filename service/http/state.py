@@ -1,8 +1,9 @@
 """The objects that all handlers share."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
 from functools import partial
 
 from aiohttp import web
@@ -24,20 +25,42 @@ from service.tenancy.follower import FileFollower
 from service.tenancy.memory import TenantMemory
 from service.tenancy.retention import Retention
 
+Report = Callable[[web.Application], Awaitable[str]]  # Writes a document about the whole server, for its admin.
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The host memory that requests and tenants take."""
+
+    bytes_in_flight: int
+    tenants: int
+    tenant_bytes: int
+    evictions: int
+
 
 class ServerState:
-    """One server's settings, vocabulary, admission control and backend. No field changes after construction."""
+    """One server's settings, vocabulary, admission control and backend. No field changes after construction.
 
-    def __init__(self, settings: Settings, rates: RateLimits, make_backend: "Callable[[ServerState], Backend]") -> None:
+    In a gateway of several processes, the coroutines and `footprint` are overridden to reach all of them.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        rates: RateLimits,
+        make_backend: "Callable[[ServerState], Backend]",
+        metrics: Metrics | None = None,
+    ) -> None:
         self.settings = settings
         self.rates = rates
         self.authenticator = Authenticator(settings)
         self.vocabulary = Vocabulary(settings.db)
-        self.metrics = Metrics()
+        self.metrics = metrics or Metrics()
         self.workers = Workers()
         self.file_workers = Workers()  # For work that may wait for the file's lock, and so must hold no plan's thread.
         self.follower = FileFollower(self.vocabulary, self._refresh)
         self.drain = Drain()
+        self.readiness_checks: list[Callable[[], None]] = []  # Each may raise `ApiError`.
         self.places = Places(settings.max_queued)
         self.bytes_in_flight = BytesInFlight(settings.max_bytes_in_flight)
         self.retention = Retention(self._forget, self.places)
@@ -66,6 +89,27 @@ class ServerState:
         """Hold `count` places in the queue around work on a prompt. Raises `ApiError` if the queue is full."""
         with self.places.hold(caller, count), self.retention.keeping(caller.tenant, caller.policy.retention_seconds):
             yield
+
+    @asynccontextmanager
+    async def admitted(self, caller: Caller, count: int = 1) -> AsyncIterator[None]:
+        """The same, for the routes that a worker serves, where it has to ask for the places."""
+        with self.admit(caller, count):
+            yield
+
+    async def require_ready(self) -> None:
+        """Raise `ApiError` if traffic should go to another server for now."""
+        for check in (*self.readiness_checks, self.backend.require_ready, self.drain.require_open):
+            check()
+
+    async def report(self, app: web.Application, write: Report) -> str:
+        return await write(app)
+
+    def footprint(self) -> Footprint:
+        return Footprint(self.bytes_in_flight.taken, len(self.memory), self.memory.size, self.memory.evictions)
+
+    async def erase_cached(self, tenant: str) -> bool:
+        """Drop all that is in memory for the tenant, and return whether all of it could be deleted."""
+        return await self.retention.erase(tenant)
 
     async def release_chunks(self, tenant: str, removed: Iterable[str]) -> None:
         """Free the memory of removed chunks now. Planners and the engine would otherwise wait for a request."""

@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
 from aiohttp import web
-from aiohttp.typedefs import Handler
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -54,12 +53,10 @@ class Sidecar(Collector):
         meaning = "Requests whose rate limit this sidecar had to count alone."
         yield CounterMetricFamily("dedup_shared_state_unshared_charges", meaning, self.rates.unshared_charges)
 
-    @web.middleware
-    async def unready_until_synced(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    def require_synced(self) -> None:
         """Fail the readiness probe of a new sidecar that knows no key yet, since it would refuse every caller."""
-        if request.path == "/ready" and self._mirror.was_blank and self._mirror.in_step_at is None:
+        if self._mirror.was_blank and self._mirror.in_step_at is None:
             raise ApiError(503, "the shared state has not been read yet", code="shared_state_unread", retry_after=1)
-        return await handler(request)
 
     async def lifespan(self, app: web.Application) -> AsyncIterator[None]:
         self._loop = asyncio.get_running_loop()
@@ -90,7 +87,7 @@ class Sidecar(Collector):
         while self._erased:
             tenant = self._erased.pop()
             try:
-                await state.retention.erase(tenant)
+                await state.erase_cached(tenant)
             except DedupError:
                 self._erased.add(tenant)
                 raise

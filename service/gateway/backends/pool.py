@@ -6,6 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import aiohttp
 
@@ -30,6 +31,27 @@ MAX_REPROBE_SECONDS = 3600
 _MAX_FAILURES = 2  # One check may be late, or meet a connection that has just been closed.
 _BELIEFS: dict[str, Isolation] = {"trusted": "salted", "uncached": "uncached"}  # By the setting `salts`.
 _log = logging.getLogger(__name__)
+
+
+class Suspicion(NamedTuple):
+    """What a request's failure says about its replica."""
+
+    problem: str | None = None  # Why it is down, if that is certain.
+    is_late: bool = False
+
+    @classmethod
+    def of(cls, error: BaseException | None) -> Self:
+        """Only a refused connection proves a replica down, since one tenant's request could cause any other failure."""
+        return cls(_cause(error)) if error and is_unreachable(error) else cls(None, never_connected(error))
+
+
+def replicas_of(settings: Settings, connections: Connections) -> list[Replica]:
+    """A record for each backend, not yet checked. What its own settings leave out, the server's fill in."""
+    given, replicas = settings.model_dump(include={"tokenizer", "kv_tokens"}, exclude_unset=True), []
+    for backend in settings.backends:
+        own = backend.model_copy(update={name: getattr(backend, name) or value for name, value in given.items()})
+        replicas.append(Replica(own, BackendClient(connections, backend.url, backend.key or settings.backend_key)))
+    return replicas
 
 
 @dataclass
@@ -57,18 +79,13 @@ class ReplicaPool:
     def __init__(
         self,
         settings: Settings,
-        connections: Connections,
+        replicas: list[Replica],
         prepare: Callable[[Replica, BackendInfo], Awaitable[None]],
         on_change: Callable[[Replica, bool], None],
     ) -> None:
         self._seconds, self._prepare, self._on_change = settings.health_seconds, prepare, on_change
         self._dead_seconds = settings.backend_dead_seconds
-        given = settings.model_dump(include={"tokenizer", "kv_tokens"}, exclude_unset=True)
-        self.replicas = []
-        for backend in settings.backends:
-            own = backend.model_copy(update={name: getattr(backend, name) or value for name, value in given.items()})
-            client = BackendClient(connections, backend.url, backend.key or settings.backend_key)
-            self.replicas.append(Replica(own, client))
+        self.replicas = replicas
         self._checks = {replica: _Checks(INFO_SECONDS) for replica in self.replicas}
         self._watchers: list[asyncio.Task[None]] = []
 
@@ -82,17 +99,11 @@ class ReplicaPool:
             watcher.cancel()
         await asyncio.gather(*self._watchers, return_exceptions=True)
 
-    def models(self) -> list[str]:
-        return list(dict.fromkeys(model for replica in self.replicas for model in replica.info.models))
-
-    def suspect(self, replica: Replica, error: BaseException | None = None) -> None:
-        """Check a replica now, because a request failed there.
-
-        Only a refused connection marks it unhealthy at once, since one tenant's request could cause any other failure.
-        """
-        if error and is_unreachable(error):
-            self._mark_unhealthy(replica, _cause(error))
-        elif never_connected(error):
+    def suspect(self, replica: Replica, suspicion: Suspicion) -> None:
+        """Check a replica now, because a request failed there."""
+        if suspicion.problem:
+            self._mark_unhealthy(replica, suspicion.problem)
+        elif suspicion.is_late:
             self._mark_slow(replica)
         replica.suspected.set()
 

@@ -2,16 +2,15 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from aiohttp import web
 
 from dedup.requests.reader import is_translated_for_vllm
 from service.gateway.backends.client import is_unreachable, never_connected, was_closed
+from service.gateway.backends.pool import Suspicion
 from service.gateway.backends.replica import Replica
 from service.gateway.budget import Reservation
-from service.gateway.context import GatewayContext
+from service.gateway.context import GatewayContext, Placement
 from service.gateway.endpoints import CHAT, RESPONSES, BackendUsage, Endpoint, upstream_endpoints
 from service.gateway.planning import QUICK_BYTES, PlanInput, PlanTask, finished
 from service.gateway.prompts import first_message
@@ -23,7 +22,7 @@ from service.gateway.proxy.readers import ReplyReader
 from service.gateway.proxy.request import ProxyRequest
 from service.gateway.proxy.response_ids import no_such_response
 from service.gateway.quota import QuotaCounter, unplanned_text
-from service.gateway.routing import Route
+from service.gateway.routing import PromptKeys, RendezvousHash
 from service.http.body import body_bytes
 from service.http.drain import DrainDeadlineError
 from service.protocol.errors import ApiError
@@ -39,7 +38,6 @@ class Relay:
         self._gateway, self._request, self._proxied, self._arrived_at = gateway, request, proxied, arrived_at
         self._metrics = gateway.state.metrics
         self._forwarder = ReplyForwarder(request, proxied.endpoint, proxied.salt)
-        self._router = gateway.router(proxied.model)
         self._reservation = Reservation(gateway.reply_budget, proxied.caller.tenant)
         self._reading = gateway.reading(proxied.endpoint, proxied.model, proxied.trust)
         self._shadow: PlanTask | None = None
@@ -110,17 +108,23 @@ class Relay:
         return counts.prompt_tokens + (counts.generated or 0)
 
     async def _try_replicas(self) -> web.StreamResponse:
-        """Try the route's replicas in order, and then the slow ones.
+        proxied = self._proxied
+        needs_chat = await offloaded(self._request, lambda: is_translated_for_vllm(proxied.body, proxied.endpoint.api))
+        usable = self._usable_replicas()
+        on_time = [url for url, replica in usable.items() if not replica.is_slow] or usable.keys()
+        async with self._gateway.placing(proxied.model, self._keys(), on_time) as placement:
+            return await self._try_in_turn(placement, usable, needs_chat)
+
+    async def _try_in_turn(
+        self, placement: Placement, usable: dict[str, Replica], needs_chat: bool
+    ) -> web.StreamResponse:
+        """Try the placement's replicas in order, and then the slow ones.
 
         One that is late to connect is passed over, but waited for in the end. If the last closes a pooled connection
         without a reply, it gets the request once more.
         """
-        proxied = self._proxied
-        needs_chat = await offloaded(self._request, lambda: is_translated_for_vllm(proxied.body, proxied.endpoint.api))
-        usable = self._usable_replicas()
-        route = self._choose({url: replica for url, replica in usable.items() if not replica.is_slow} or usable)
-        pending, tried = deque(dict.fromkeys([*route.replicas, *usable])), set[str]()
-        deliveries = 0
+        proxied, deliveries = self._proxied, 0
+        pending, tried = deque(dict.fromkeys([*placement.replicas, *usable])), set[str]()
         while pending:
             replica = usable[url := pending.popleft()]
             if not replica.healthy or (upstream := replica.endpoint_for(proxied.endpoint, proxied.trust)) is None:
@@ -129,28 +133,30 @@ class Relay:
                 upstream = replica.endpoint_for(CHAT, proxied.trust) or upstream
             fresh, hasty = bool(tried), bool(pending) and url not in tried
             may_retry = bool(pending) and deliveries + 1 < MAX_DELIVERIES
+            if tried or url != placement.replicas[0]:
+                placement.move_to(url)
             tried.add(url)
             try:
-                with self._running_on(replica, route, is_retry=fresh):
-                    return await self._attempt(replica, upstream, fresh=fresh, hasty=hasty, may_retry=may_retry)
+                return await self._attempt(replica, upstream, fresh=fresh, hasty=hasty, may_retry=may_retry)
             except BackendError as error:
-                self._gateway.pool.suspect(replica, cause := error.__cause__)
+                self._gateway.suspect(replica, Suspicion.of(cause := error.__cause__))
                 deliveries += not never_connected(cause)
                 was_late = hasty and never_connected(cause) and not is_unreachable(cause)
                 if was_late or (not pending and not fresh and was_closed(cause)):
                     pending.append(url)
                 if self._forwarder.started or error.is_final or deliveries == MAX_DELIVERIES or not pending:
                     raise
-                self._gateway.metrics.retries.labels(url).inc()
+                self._metrics.add("retries", url)
         raise _none_is_up()
 
-    def _choose(self, usable: dict[str, Replica]) -> Route:
+    def _keys(self) -> PromptKeys:
         proxied, plan = self._proxied, self._proxied.plan
         opening = plan.opening if plan else None
         # The router keeps digests of the tokens, so a request that may leave nothing shows it only the opening.
         shown = None if proxied.keeps else opening.length if opening else 0
         tokens, root = plan.cord.tokens[:shown] if plan else (), first_message(proxied.endpoint, proxied.body)
-        return self._router.choose(proxied.caller.tenant, proxied.salt, tokens, opening, usable, root)
+        hashing = RendezvousHash((), self._gateway.tenants.routing_secret)
+        return PromptKeys.of(hashing, proxied.caller.tenant, proxied.salt, tokens, opening, root)
 
     def _usable_replicas(self) -> dict[str, Replica]:
         """The replicas that can take the request, by URL. If none can, raises `ApiError` with the first reason."""
@@ -166,18 +172,6 @@ class Relay:
             self._metrics.failure(proxied.caller.tenant, "error")
             raise _none_is_up()
         return usable
-
-    @contextmanager
-    def _running_on(self, replica: Replica, route: Route, is_retry: bool) -> Iterator[None]:
-        reason = "retry" if is_retry else route.reason
-        self._gateway.metrics.routed.labels(replica.url, reason).inc()
-        ticket = self._router.start(route, replica.url)
-        replica.running += 1
-        try:
-            yield
-        finally:
-            replica.running -= 1
-            self._router.end(ticket)
 
     async def _attempt(
         self, replica: Replica, upstream: Endpoint, *, fresh: bool, hasty: bool, may_retry: bool
@@ -207,13 +201,13 @@ class Relay:
 
     def _count_would_be_hits(self, counts: BackendUsage, block: int) -> None:
         """In shadow mode, count the tokens of a published opening that the backend computed and need not have."""
-        metrics, tenant = self._gateway.metrics, self._proxied.caller.tenant
 
         def count(task: PlanTask) -> None:
             if plan := finished(task):
-                for counter, hit in ((metrics.would_hit, plan.hit), (metrics.would_hit_arranged, plan.arranged_hit)):
+                for name, hit in (("would_hit_tokens", plan.hit), ("would_hit_arranged_tokens", plan.arranged_hit)):
                     if hit is not None:
-                        counter.labels(tenant).inc(max(hit // block * block - counts.cached_tokens, 0))
+                        missed = max(hit // block * block - counts.cached_tokens, 0)
+                        self._metrics.add(name, self._proxied.caller.tenant, amount=missed)
 
         if self._shadow:
             self._shadow.add_done_callback(count)

@@ -8,12 +8,8 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dedup.hashing import BLOCK, prefix_keys
 from dedup.per_tenant import TenantRegistry
-from dedup.tokens import MIN_RUN, Tokens
-
-# Checkpoints in blocks back from a prompt's end. There are several, as templates and agents rewrite the last message.
-_END_CHECKPOINTS = (1, 3, 9, 33)
+from service.gateway.routing.keys import PromptKeys
 
 
 class PastRequest(NamedTuple):
@@ -52,17 +48,10 @@ class ConversationIndex:
         self._by_size: dict[int, dict[str, None]] = {}  # Ordered sets of tenants, by their number of requests.
         registry.on_forget(self._forget)
 
-    def match(self, tenant: str, seed: int, tokens: Tokens, published: int) -> ConversationMatch:
-        """Find the conversation that a prompt continues. `seed` is the hash of its salt.
-
-        The first `published` tokens are the same in many conversations, so no checkpoint lies among them.
-        """
-        first = max(published, MIN_RUN - BLOCK) // BLOCK
-        keys = prefix_keys(tokens, seed)[BLOCK - 1 :: BLOCK].tolist()
-        blocks = {len(keys) - back for back in _END_CHECKPOINTS} | {2**n - 1 for n in range(len(keys).bit_length())}
-        checkpoints = tuple(keys[block] for block in blocks if block >= first)
-        state = self._tenants.get(tenant)
-        prefix = next(filter(state.latest.__contains__, reversed(keys[first:])), None) if state else None
+    def match(self, keys: PromptKeys) -> ConversationMatch:
+        """Find the conversation that a prompt continues."""
+        checkpoints, state = tuple(keys.checkpoints), self._tenants.get(keys.tenant)
+        prefix = next(filter(state.latest.__contains__, reversed(keys.prefixes)), None) if state else None
         if state is None or prefix is None:
             return ConversationMatch(checkpoints)
         return ConversationMatch(checkpoints, prefix, state.latest[prefix], state.branches.get(prefix, 0))

@@ -6,16 +6,15 @@ to a width that grows with the level's share of the traffic.
 """
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from dedup.errors import DedupError, require_int
-from dedup.hashing import BLOCK
-from dedup.identity import PUBLIC, scope_owner
 from dedup.per_tenant import TenantRegistry
-from dedup.tokens import MIN_RUN, Tokens, as_tokens
+from dedup.tokens import Tokens
 from service.gateway.routing.conversations import ConversationIndex, ConversationMatch
+from service.gateway.routing.keys import Opening, PromptKeys
 from service.gateway.routing.load import LoadTracker, RoutedAttempt
 from service.gateway.routing.rendezvous import RendezvousHash
 
@@ -23,7 +22,6 @@ WINDOW = 128  # Recent requests that are counted, for each replica.
 SPREAD = 2  # An opening or a tenant gets this many times the replicas that its share of the requests would fill.
 HOT_OPENING, HOT_TENANT = 8, 64  # With fewer recent requests, it gets one replica whatever its share.
 MAX_SIBLINGS = 8  # A prefix from which this many prompts branch off is a private system prompt, not a conversation.
-ROOT_TOKENS = 256  # How many after the opening identify a conversation, if no first message is given.
 
 # A replica's limit is a bound times the mean load, plus SLACK requests. A smaller imbalance is only chance.
 NEW_BOUND = 1.2  # A replica with more requests in flight, or more recent ones, takes no new conversation.
@@ -33,13 +31,6 @@ SLACK = 6
 RARE_SLACK = 2  # Assignments that a replica may have beyond RARE_BOUND, to keep a rare opening on one replica.
 
 Reason = Literal["conversation", "opening", "tenant", "spill", "moved"]
-
-
-class Opening(NamedTuple):
-    """The published start of a prompt: its first `length` tokens, which are those of a chunk in `scope`."""
-
-    length: int
-    scope: str = PUBLIC
 
 
 @dataclass(frozen=True)
@@ -87,21 +78,16 @@ class Router:
         usable: Collection[str] | None = None,
         first_message: bytes | None = None,
     ) -> Route:
-        """Order the `usable` replicas for a request, without changing any state, in time linear in `tokens`.
+        """Hash a request as `PromptKeys.of` does, and route it."""
+        return self.route(PromptKeys.of(self._hash, tenant, salt, tokens, opening, first_message), usable)
 
-        `tokens` may be empty if they are unknown. `salt` only keeps conversations apart, as in a replica's cache.
-        `first_message` is the user's first. It lets gateways agree on where each conversation of a busy tenant goes.
-        """
-        tokens = as_tokens(tokens)
-        candidates = self._candidates(usable)
-        if opening and not 0 <= opening.length <= len(tokens):
-            raise DedupError(f"an opening of {opening.length} tokens does not fit a prompt of {len(tokens)}")
-        if not opening or opening.length < MIN_RUN or scope_owner(opening.scope):  # A tenant's own chunk is private.
-            opening = Opening(0)
-        levels = tuple(self._levels(tenant, tokens, opening))
+    def route(self, keys: PromptKeys, usable: Collection[str] | None = None) -> Route:
+        """Order the `usable` replicas for a request, without changing any state. `keys` are under this `secret`."""
+        tenant, levels, candidates = keys.tenant, tuple(keys.levels), self._candidates(usable)
+        has_opening = len(levels) > 1
         widths = [*(self._width(key, HOT_OPENING) for key in levels[:-1]), self._width(levels[-1], HOT_TENANT)]
         pool, rest = self._hash.narrow(candidates, zip(levels, widths, strict=True))
-        is_spread, is_rare = len(pool) > 1, opening.length > 0 and widths[-2] == 1
+        is_spread, is_rare = len(pool) > 1, has_opening and widths[-2] == 1
         bound = RARE_BOUND if is_rare or not (is_spread or self._alone) else NEW_BOUND
         # Other tenants see `nominal`, so nothing private may enter it. A serial number stands in for `root`.
         if self._alone and not is_spread:
@@ -110,15 +96,13 @@ class Router:
         else:
             hashed, nominal = None, self._within_bound(self._hash.rank(pool, self._started) + rest, None, bound)[0]
 
-        root = first_message or tokens[opening.length : opening.length + ROOT_TOKENS].tobytes()
-        preferred = self._hash.rank(pool, self._hash.key("root", root, levels[-1])) + rest
+        preferred = self._hash.rank(pool, keys.root) + rest
         order = self._within_bound(preferred, tenant, bound)
-        reason: Reason = "opening" if opening.length else "tenant"
+        reason: Reason = "opening" if has_opening else "tenant"
         if order[0] != (preferred[0] if hashed is None else hashed):
             reason = "spill"
 
-        seed = self._hash.key("salt", salt.encode(errors="surrogatepass"))
-        conversation = self._conversations.match(tenant, seed, tokens, opening.length)
+        conversation = self._conversations.match(keys)
         if (home := self._home(conversation, is_spread)) is not None:
             running = self._load.running.seen_by(tenant)
             if home in order and running[home] < _limit(running, order, MOVE_BOUND):
@@ -160,16 +144,6 @@ class Router:
         if not usable:
             raise DedupError("no replica is usable")
         return sorted(set(map(self._number, usable)))
-
-    def _levels(self, tenant: str, tokens: Tokens, opening: Opening) -> Iterator[int]:
-        """The request's levels. The prefixes double, so openings that start alike stay together until they are hot."""
-        key = self._hash.key("scope", opening.scope.encode())
-        done, whole = 0, opening.length // BLOCK * BLOCK
-        while done < whole:
-            start, done = done, min(max(2 * done, MIN_RUN), whole)
-            key = self._hash.key("opening", tokens[start:done].tobytes(), key)
-            yield key
-        yield self._hash.key("tenant", tenant.encode(), key)
 
     def _width(self, level: int, hot: int) -> int:
         """How many replicas a level keeps. It follows a share of the requests, which every gateway sees much alike."""

@@ -95,7 +95,7 @@ class CachedChunk(BaseModel):
 async def publish(request: web.Request) -> web.Response:
     """Publish a chunk."""
     state, caller = request.app[STATE], request[CALLER]
-    with state.places.hold(caller, 1):
+    async with state.admitted(caller):
         new = validated(NewChunk, await read_json(request))
         return json_response(await state.file_workers.run(caller.tenant, lambda: _publish(state, caller, new)))
 
@@ -187,7 +187,7 @@ def _warning(state: ServerState, chunk: Chunk) -> str | None:
 
 async def _with_access(request: web.Request, work: Callable[[ChunkAccess], _Result]) -> _Result:
     state, caller = request.app[STATE], request[CALLER]
-    with state.places.hold(caller, 1):
+    async with state.admitted(caller):
         return await state.file_workers.run(caller.tenant, lambda: work(ChunkAccess(state.vocabulary, caller)))
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from hashlib import sha256
 from importlib import resources
 
+import orjson
 from aiohttp import web
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -52,6 +53,7 @@ class AdminStats(BaseModel):
     queued: int
     totals: dict[str, int]
     memory: Json | None
+    blend: Json | None
     tenants: list[Json]
     chunk_count: int
     top_chunks: list[TopChunk]
@@ -77,8 +79,7 @@ async def ready(request: web.Request) -> web.Response:
     """It takes requests; 503 while it drains."""
     state = request.app[STATE]
     await state.authenticator.key_ring(COMMIT_SECONDS)
-    state.backend.require_ready()
-    state.drain.require_open()
+    await state.require_ready()
     state.backend.require_alive()
     return json_response(ProbeStatus(status="ready"))
 
@@ -90,8 +91,8 @@ async def metrics(request: web.Request) -> web.Response:
     Even a total would tell one tenant what the others did, so only the admin sees anything that varies with traffic.
     """
     state, caller = request.app[STATE], request.get(CALLER)
-    text = await asyncio.to_thread(_exposition, state, bool(caller and caller.is_admin))
-    return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
+    text = await state.report(request.app, admin_metrics) if caller and caller.is_admin else _exposition([])
+    return web.Response(text=text, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
 
 @routes.add("GET /admin", str, media_type="text/html", needs_key=False)
@@ -104,26 +105,36 @@ async def page(request: web.Request) -> web.Response:
 async def stats(request: web.Request) -> web.Response:
     """The admin page's figures (admin). Their form may change."""
     request[CALLER].require_admin("see these figures")
-    state = request.app[STATE]
-    response = json_response(await asyncio.to_thread(_stats, state, dict(state.metrics.chunk_tokens)))
-    response.headers["Cache-Control"] = "no-store"
-    return response
+    text = await request.app[STATE].report(request.app, admin_stats)
+    return web.json_response(text=text, headers={"Cache-Control": "no-store"})
 
 
-def _exposition(state: ServerState, for_admin: bool) -> bytes:
-    families: list[Metric] = [GaugeMetricFamily("dedup_up", "1. The other metrics need the admin key.", 1)]
-    if for_admin:
-        families += [*state.metrics.registry.collect(), *_admission_metrics(state), *state.backend.kv_metrics()]
-    return generate_latest(_Snapshot(families))
+async def admin_metrics(app: web.Application) -> str:
+    state = app[STATE]
+
+    def collect() -> str:
+        return _exposition([*state.metrics.registry.collect(), *_admission_metrics(state), *state.backend.kv_metrics()])
+
+    return await asyncio.to_thread(collect)
+
+
+async def admin_stats(app: web.Application) -> str:
+    figures = await asyncio.to_thread(_stats, app[STATE], dict(app[STATE].metrics.chunk_tokens))
+    return orjson.dumps(figures, default=dict).decode()
+
+
+def _exposition(families: list[Metric]) -> str:
+    up = GaugeMetricFamily("dedup_up", "1. The other metrics need the admin key.", 1)
+    return generate_latest(_Snapshot([up, *families])).decode()
 
 
 def _admission_metrics(state: ServerState) -> Iterator[Metric]:
-    memory = state.memory
+    held = state.footprint()
     yield GaugeMetricFamily("dedup_queued", "Requests that are waiting or running.", state.places.taken)
-    yield GaugeMetricFamily("dedup_bytes_in_flight", "Bodies and unsent responses.", state.bytes_in_flight.taken)
-    yield GaugeMetricFamily("dedup_tenants", "Tenants with state in host memory.", len(memory))
-    yield GaugeMetricFamily("dedup_tenant_memory_bytes", "An estimate of that state's size.", memory.size)
-    yield CounterMetricFamily("dedup_tenant_evictions", "Tenants evicted from host memory.", memory.evictions)
+    yield GaugeMetricFamily("dedup_bytes_in_flight", "Bodies and unsent responses.", held.bytes_in_flight)
+    yield GaugeMetricFamily("dedup_tenants", "Tenants with state in host memory.", held.tenants)
+    yield GaugeMetricFamily("dedup_tenant_memory_bytes", "An estimate of that state's size.", held.tenant_bytes)
+    yield CounterMetricFamily("dedup_tenant_evictions", "Tenants evicted from host memory.", held.evictions)
 
 
 def _stats(state: ServerState, matched: dict[str, int]) -> AdminStats:
@@ -137,6 +148,7 @@ def _stats(state: ServerState, matched: dict[str, int]) -> AdminStats:
         queued=state.places.taken,
         totals=dict(state.metrics.totals),
         memory=memory,
+        blend=state.backend.blend_stats(),
         tenants=[{"name": name, **row, "kv_tokens": cached.get(name, 0)} for name, row in tenants.items()],
         chunk_count=len(ids),
         top_chunks=[TopChunk.of(c, pinned, matched_tokens=matched.get(c.id, 0)) for c in table.get_many(top)],

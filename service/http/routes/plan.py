@@ -75,7 +75,7 @@ class PlanResponse(BaseModel):
 async def plan(request: web.Request) -> web.Response:
     """Plan a prompt into a cord, and predict what comes next."""
     state, caller = request.app[STATE], request[CALLER]
-    with state.admit(caller):
+    async with state.admitted(caller):
         body = await read_json(request)
         planner = state.planner_for(body.get("model"))
         cord, written = await state.workers.run(caller.tenant, lambda: _plan(state.backend, planner, caller, body))

@@ -86,6 +86,6 @@ async def _erase(state: ServerState, caller: Caller, tenant: str) -> dict[str, A
     access = ChunkAccess(state.vocabulary, caller)
     removed = await state.file_workers.run(caller.tenant, lambda: state.follower.change(lambda: access.erase(tenant)))
     remote = await state.backend.erase_remote(tenant)
-    erased = await state.retention.erase(tenant)
+    erased = await state.erase_cached(tenant)
     await state.release_chunks(caller.tenant, removed)
     return {"tenant": tenant, "erased": erased, "chunks_removed": len(removed), **remote}

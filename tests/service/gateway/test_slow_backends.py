@@ -154,6 +154,6 @@ async def test_a_busy_page_is_no_restart(gateway, page, status):
 
 async def test_health_checks_stop_even_if_one_has_just_been_asked_for(gateway):
     scene = await gateway()
-    scene.pool.suspect(scene.pool.replicas[0])
+    scene.pool.suspect(scene.pool.replicas[0], pool.Suspicion())
     closing = asyncio.create_task(scene.pool.close())
     assert (await asyncio.wait([closing], timeout=PATIENCE))[0]
