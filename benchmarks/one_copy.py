@@ -41,7 +41,7 @@ def main() -> None:
         repairs = own - sum(state.usage.prompt_tokens - TEXT_TOKENS for state in states) if stats.built_tokens else 0
         divergence = sum(float((p.exp() * (p - q)).sum()) for p, q in zip(reference, logprobs, strict=True)) / TENANTS
         print(
-            f"{reuse}: {stats.cached_tokens:,} slots = {stats.built_tokens:,} shared + {repairs:,} repairs + "
+            f"{reuse}: {stats.cached_tokens:,} slots = {stats.cached_tokens - own:,} shared + {repairs:,} repairs + "
             f"{own - repairs:,} literal; {stats.kv_bytes / 2**20:,.0f} MiB, {baseline / stats.kv_bytes:.2f}x less; "
             f"KL divergence of the first token {divergence:.3f}"
         )

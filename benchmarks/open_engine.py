@@ -1,7 +1,11 @@
 """The one way in which benchmarks reach inside an engine."""
 
-from gpu import Engine
+from typing import Any
+
+from gpu import Engine, Prefill
 from gpu.engine.core import EngineCore
+from gpu.options import RequestOptions
+from gpu.scheduler.layout import Layout
 
 
 class OpenEngine(Engine):
@@ -10,6 +14,10 @@ class OpenEngine(Engine):
     @property
     def core(self) -> EngineCore:
         return self._core
+
+    def prefill_with_layout(self, prompt: list[int], tenant: str, **options: Any) -> tuple[Prefill, Layout]:
+        job = self.core.prefill_job(prompt, tenant, RequestOptions(**options))
+        return self.core.loop.run(job), job.layout
 
     def always_load_from_tiers(self) -> None:
         """Otherwise the clock decides between loading KV and computing it."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from dedup import Cord, CordError, DedupError, PromptError, Segment
+from dedup.blend.rules import require_tolerance
 from dedup.identity import history_prefix, is_history_id
 from dedup.matching.scan import Match
 from dedup.planning.planner import CordPlanner
@@ -27,6 +28,7 @@ class ProcessedPrompt:
     opening: PublishedChunk | None = None  # The chunk whose built form starts as the prompt does.
     opening_length: int = 0
     matches: Sequence[Match[PublishedChunk]] = ()
+    tolerance: float | None = None  # The request's own, which counts only where it is below the engine's.
 
     def still_usable(self, listing: Listing) -> "ProcessedPrompt":
         """Without the chunks that were withdrawn while it waited."""
@@ -53,6 +55,8 @@ class InputProcessor:
         tools, variables, reuse, salt = options.tools, options.chat_template_kwargs, options.reuse, options.salt
         if reuse not in REUSE_MODES:
             raise DedupError(f"reuse must be 'off', 'exact' or 'blend', not {reuse!r}")
+        if options.tolerance is not None:
+            require_tolerance(options.tolerance)
         if isinstance(prompt, Cord):
             if tools or variables:
                 raise PromptError("a cord already holds its tools and chat_template_kwargs: give them to the planner")
@@ -68,7 +72,8 @@ class InputProcessor:
         if reuse == "off":
             return ProcessedPrompt(tenant, salt, reuse, options.keep, run)
         movable = [match for match in matches if reuse == "blend" and self.can_build(match.chunk)]
-        return ProcessedPrompt(tenant, salt, reuse, options.keep, run, *published.longest_prefix(run.tokens), movable)
+        opening, length = published.longest_prefix(run.tokens)
+        return ProcessedPrompt(tenant, salt, reuse, options.keep, run, opening, length, movable, options.tolerance)
 
 
 def _verified(

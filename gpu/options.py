@@ -14,6 +14,7 @@ class PromptOptions(TypedDict, total=False):
     tools: Sequence[Tool] | None
     chat_template_kwargs: TemplateKwargs | None
     reuse: Reuse
+    tolerance: float | None
     salt: str | None
     keep: bool
     profile: bool
@@ -48,6 +49,7 @@ class RequestOptions(SamplingParams):
     tools: Sequence[Tool] | None = None
     chat_template_kwargs: TemplateKwargs | None = None
     reuse: Reuse = "exact"
+    tolerance: float | None = None
     salt: str | None = None
     keep: bool = True
     profile: bool = False

@@ -1,7 +1,7 @@
 """What the engine hands back."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -15,7 +15,7 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int  # Not computed for this request.
     moved_tokens: int  # The part of `cached_tokens` that is approximate.
-    computed_tokens: int  # Put through the model for this request; twice if a probe ran them too.
+    computed_tokens: int  # Put through the model for this request; twice if blend measured with them too.
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class Reply:
     miss_reason: MissReason | None  # Why the cache hit ended where it did, from the tenant's own history alone.
     chunk_tokens: dict[str, int]  # For each published chunk, the tokens that were newly taken from it.
     first_token_seconds: float = field(compare=False)
+    estimated_kl: float | None = 0.0  # From a full prefill, in nats a token. None under `repair`, which has no aim.
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +55,15 @@ class Prefill:
     input_ids: torch.Tensor  # [1, prompt tokens]
     logits: torch.Tensor  # [vocabulary], for the token after the prompt.
     usage: Usage
+    estimated_kl: float | None = 0.0  # As in `Reply`.
+
+
+class SpotChecks(NamedTuple):
+    """What one tenant's blended requests measured when they were computed again in full."""
+
+    checks: int
+    total_kl: float  # The sum over those requests, each in nats for each token of its reply.
+    tolerance: float  # The one that now applies to the tenant. 0 if it is served `exact`.
 
 
 @dataclass(frozen=True)

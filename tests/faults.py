@@ -99,9 +99,10 @@ FAULTS = [
     Fault(
         "a block kept before it is written",
         "gpu/scheduler/building.py",
-        "self._under_way.append(build)",
-        "self._under_way.append(build); self._store.pool.written[block_table] = True; "
-        "self._store.published(build.chunk.scope).insert(build.tokens, block_table)",
+        "            yield build.work\n",
+        "            self._store.pool.written[block_table] = True\n"
+        "            tree.insert(build.tokens, block_table)\n"
+        "            yield build.work\n",
         "tests/gpu/scheduler/test_scheduling.py",
     ),
     Fault(
@@ -109,8 +110,8 @@ FAULTS = [
         "gpu/scheduler/jobs.py",
         "        self._keep(self._computed, is_first=False)\n",
         "        store, row, values = self._store, self._store.pool.physical, self._context.runner.kv.views()[1]\n"
-        "        for start, stop, chunk, source in self._layout.borrowed:\n"
-        "            built = store.published(chunk.scope).lookup(chunk.built_tokens())\n"
+        "        for start, stop, chunk, source, is_opening in self.layout.borrowed:\n"
+        "            built = store.published(chunk.scope, not is_opening).lookup(chunk.built_tokens())\n"
         "            values[:, row[built[source:]]] = values[:, row[kv.slots[start:stop]]]\n"
         "        self._keep(self._computed, is_first=False)\n",
         ISOLATION,

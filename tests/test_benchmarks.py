@@ -24,7 +24,7 @@ from benchmarks.stress import __main__ as stress
 from benchmarks.stress import phases
 from benchmarks.stress.server import serving
 from gpu import Engine
-from tests.gpu.support import DEVICE, tiny_model
+from tests.gpu.support import DEVICE, tiny_model, with_scale
 from tests.released.scenario import write_model
 from tests.support import ids, text
 
@@ -125,10 +125,11 @@ def test_a_baseline_recomputes_the_tokens_that_its_paper_names(rule):
 def test_baselines_get_our_work_and_the_chart_shows_them(tmp_path):
     cases = [Case(str(n), str(n), [10 + n, *PROMPT]) for n in range(3)]
     trials = Trials(tiny_model(), Workload(cases, published(map(text, DOCUMENTS)), "same reply"))
+    with_scale(trials.engine)
     ours = trials.run("ours", 0.03)
     epic, exact = trials.run("EPIC", equal_share(ours)), trials.run("ours", 1e-9)
     assert 0 <= all_computed(epic) - all_computed(ours) <= 3
-    assert (ours["isolated"], ours["built"]) == (3 * 334, 200)
+    assert (ours["isolated"], ours["built"]) == (3 * 334, trials.engine.stats().built_tokens)
     assert all(row["kl"] > 0 for row in ours["rows"])
     assert "KL 0.0000 (0.0000 to 0.0000); top-1 100.0%; same reply 1.0000" in next(lines(exact, ours))
 
@@ -138,6 +139,20 @@ def test_baselines_get_our_work_and_the_chart_shows_them(tmp_path):
     traffic, quality = (set(ElementTree.parse(chart).getroot().itertext()) for chart in draw(tmp_path, tmp_path))
     assert {"a-log", "12 s"} <= traffic
     assert {"numerals", "ours", "EPIC"} <= quality
+
+
+def test_a_second_run_takes_references_and_builds_from_the_cache_and_reports_the_same(tmp_path):
+    workload = Workload([Case(str(n), str(n), [10 + n, *PROMPT]) for n in range(2)], published(map(text, DOCUMENTS)))
+    results, computed = [], []
+    for _ in range(2):
+        trials = Trials(tiny_model(), workload, tmp_path, kv_tokens=2048)
+        with with_scale(trials.engine) as engine:
+            assert trials.references
+            computed.append(engine.stats().peak_tokens)
+            results.append(trials.run("ours", 0.03))
+            computed.append(engine.stats().built_tokens)
+    assert results[0] == results[1]
+    assert [bool(count) for count in computed] == [True, True, False, False]
 
 
 @pytest.mark.parametrize(

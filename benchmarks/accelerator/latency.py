@@ -45,8 +45,9 @@ def _cases(scene: Scene, context: int) -> tuple[Engine, dict[str, Callable[[int]
     """Each request comes from a new tenant, so that only published text is reused."""
     vocabulary, opening = Vocabulary(), scene.tokens(context - NEW_TOKENS)
     chunks = np.split(scene.tokens(context - NEW_TOKENS), scene.chunks)
-    engine = Engine(scene.model, vocabulary, kv_tokens=5 * context, repair=REPAIR, step_tokens=2048)
-    engine.warm([vocabulary.publish(as_text(opening), opening=True), *vocabulary.publish_many(map(as_text, chunks))])
+    engine = Engine(scene.model, vocabulary, kv_tokens=6 * context, repair=REPAIR, step_tokens=2048)
+    engine.warm(vocabulary.publish(as_text(opening), opening=True))
+    engine.warm(vocabulary.publish_many(map(as_text, chunks)), blend=True)
     shuffled = [chunks[number] for number in scene.chance.permutation(scene.chunks)]
     prompts = {
         "hit": ("exact", [opening, scene.tokens(NEW_TOKENS)]),

@@ -10,10 +10,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.blend_quality.rules import BASELINES
 from benchmarks.blend_quality.summary import Trial, lines
-from benchmarks.blend_quality.trials import Trials, equal_share
+from benchmarks.blend_quality.trials import KV_TOKENS, Trials, equal_share
 from benchmarks.blend_quality.workloads import WORKLOADS
 from benchmarks.blend_quality.workloads.case import Source
 from dedup.blend.rules import DEFAULT_TOLERANCE
+from gpu.model.loading import DTYPES
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -27,23 +28,32 @@ def main(arguments: list[str] | None = None) -> None:
         "--baselines", nargs="*", choices=BASELINES, default=list(BASELINES), help="at the first's work"
     )
     parser.add_argument("--prompts", type=int, help="only the first so many")
-    parser.add_argument("--tuning", action="store_true", help="the split that our rule was fitted on")
+    parser.add_argument("--tuning", action="store_true", help="the split that our rule was chosen on")
     parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--dtype", choices=DTYPES, default="float32")
+    parser.add_argument("--kv-tokens", type=int, default=KV_TOKENS)
+    parser.add_argument("--calibration", type=Path, help="a file from `dedup calibrate`")
+    parser.add_argument("--cache", type=Path, help="a folder that keeps references and builds between runs")
     parser.add_argument("--out", type=Path, help="a folder for each workload's results, which the chart reads")
     options = parser.parse_args(arguments)
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=DTYPES[options.dtype])
     model.to("cuda" if torch.cuda.is_available() else "cpu")
     source = Source(options.data, AutoTokenizer.from_pretrained(options.model, model_max_length=10**9), options.tuning)
     for name in options.workloads:
         print(f"{name}, {options.model}", flush=True)
         workload = WORKLOADS[name](source)
-        trials, done = Trials(model, replace(workload, cases=workload.cases[: options.prompts])), []
-        first, *others = options.tolerances
-        _report(trials.run("ours", first), done, name, options.out)
-        for rule in options.baselines:
-            _report(trials.run(rule, equal_share(done[0])), done, name, options.out)
-        for tolerance in others:
-            _report(trials.run("ours", tolerance), done, name, options.out)
+        cases, name_in_cache = workload.cases[: options.prompts], f"{name}-tuning" if options.tuning else name
+        settings = {"kv_tokens": options.kv_tokens, "calibration": options.calibration}
+        trials = Trials(model, replace(workload, cases=cases, name=name_in_cache), options.cache, **settings)
+        with trials.engine as engine:
+            print(f"  scale {engine.core.context.kl_scale:.3g}" + ("" if engine.is_calibrated else ", not calibrated"))
+            (first, *others), done = options.tolerances, []
+            _report(trials.run("ours", first), done, name, options.out)
+            for rule in options.baselines:
+                _report(trials.run(rule, equal_share(done[0])), done, name, options.out)
+            for tolerance in others:
+                _report(trials.run("ours", tolerance), done, name, options.out)
+        del trials, engine  # Two engines' copies of the weights might not fit.
 
 
 def _report(trial: Trial, done: list[Trial], name: str, out: Path | None) -> None:

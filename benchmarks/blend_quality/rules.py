@@ -1,6 +1,7 @@
 """The repair policies that are compared: ours, and two baselines.
 
-The baselines are written from their papers' descriptions. They get our layout and a fixed share, and pay for no probe.
+The baselines are written from their papers' descriptions. They get our layout, our movable copies and a fixed share,
+and pay for no probe.
 """
 
 from collections.abc import Callable
@@ -52,5 +53,5 @@ class Baseline(FixedShare):
 
 
 def policy_of(model: Any, rule: str, setting: float) -> RepairPolicy:
-    """`setting` is our tolerance, or a baseline's share."""
-    return Baseline(model, BASELINES[rule], setting) if rule in BASELINES else WithinTolerance(setting)
+    """`setting` is a baseline's share. Ours takes its tolerance from each request."""
+    return Baseline(model, BASELINES[rule], setting) if rule in BASELINES else WithinTolerance()

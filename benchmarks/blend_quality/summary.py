@@ -32,6 +32,9 @@ def lines(trial: Trial, ours: Trial) -> Iterator[str]:
             f"; {trial['task']} {_spelled(interval(trial, 'score'))}, against {interval(trial, 'full_score')[0]:.3f}"
         )
     yield line
+    if trial["rule"] == "ours":
+        within = np.mean([row["kl"] <= 3 * trial["setting"] for row in rows])
+        yield f"    estimated KL {interval(trial, 'estimated_kl')[0]:.4f}; {within:.0%} within 3x the tolerance"
     if trial is not ours:
         excess = [row["kl"] - own["kl"] for row, own in zip(rows, ours["rows"], strict=True)]
         yield f"    KL above ours, paired: {_spelled(mean_with_interval(excess, [row['group'] for row in rows]))}"

@@ -17,11 +17,11 @@ from benchmarks.prediction.examples import examples_of
 from benchmarks.residency.lru import make_lru
 from benchmarks.traffic.slices import Request, requests_of
 from dedup import Vocabulary
-from dedup.planning.published import PublishedChunk
 from dedup.prediction.learning import learn
 from dedup.text.loading import load_tokenizer
 from dedup.vocabulary.learned import Learned, save_learned
 from gpu import Tiers
+from gpu.kvcache.block_store import ChunkCopy
 from gpu.options import RequestOptions
 
 SHARE = 0.25
@@ -74,12 +74,15 @@ def _fetched(engine: OpenEngine) -> int:
     return engine.core.context.builder.built_tokens + engine.core.storage.stats()["loaded_tokens"]
 
 
-def _foreknowledge(engine: OpenEngine, coming: list[Request]) -> Callable[[], list[PublishedChunk]]:
+def _foreknowledge(engine: OpenEngine, coming: list[Request]) -> Callable[[], list[ChunkCopy]]:
     prompts = [
         engine.core.inputs.process(request.tokens, request.tenant, RequestOptions(reuse="blend")) for request in coming
     ]
-    chunks = [chunk for prompt in prompts for chunk in (prompt.opening, *(m.chunk for m in prompt.matches)) if chunk]
-    return lambda: list(dict.fromkeys(chunks))
+    copies = []
+    for prompt in prompts:
+        copies += [ChunkCopy(prompt.opening)] if prompt.opening else []
+        copies += [ChunkCopy(m.chunk, is_movable=True) for m in prompt.matches if m.stop > prompt.opening_length]
+    return lambda: list(dict.fromkeys(copies))
 
 
 def policies(log: Path, names: list[str]) -> Iterator[str]:

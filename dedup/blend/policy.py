@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from dedup.blend.repair import MovedSpan, estimate_kl, moved_positions, within_tolerance, worst
+from dedup.blend.repair import MovedSpan, moved_positions, within_tolerance, worst
 from dedup.blend.rules import MIN_MOVED
 from dedup.tokens import Tokens
 
@@ -16,7 +16,8 @@ class MovedPrompt(NamedTuple):
 
     tokens: Tokens
     moves: Sequence[MovedSpan]
-    attention_mass: np.ndarray | None  # What the probe paid each position, if the policy asked for a probe.
+    tolerance: float  # The request's own.
+    harm: np.ndarray | None  # Of each moved token, if the policy asked for a probe.
     read_values: Callable[[int], np.ndarray]  # Given a layer: the cached values, as [moved tokens, kv heads, dim].
 
 
@@ -24,22 +25,22 @@ class RepairPolicy(Protocol):
     """Chooses the moved tokens to recompute. `moved` is always the number of newly moved tokens in one prompt."""
 
     min_moved: int  # A prompt with fewer moves nothing.
+    keeps_tolerance: bool  # If so, the engine computes a prompt whole where the tolerance leaves nothing to save.
 
     def max_repairs(self, moved: int) -> int:
         """Upper bound on the tokens recomputed among `moved`. The engine reserves that many slots."""
 
     def needs_probe(self, moved: int) -> bool:
-        """Whether the engine must first run the prompt's last tokens, to measure their attention mass."""
+        """Whether the engine must first measure the moved tokens' staleness, and the attention that they get."""
 
     def choose(self, prompt: MovedPrompt) -> np.ndarray:
         """The positions to recompute. Called only for a prompt that has moves."""
 
 
 class WithinTolerance:
-    """Repairs the fewest tokens that bring the estimated KL divergence from a full prefill within `tolerance`."""
+    """Repairs the fewest tokens that bring the estimated KL divergence from a full prefill within the tolerance."""
 
-    def __init__(self, tolerance: float) -> None:
-        self._tolerance, self.min_moved = tolerance, MIN_MOVED
+    min_moved, keeps_tolerance = MIN_MOVED, True
 
     def max_repairs(self, moved: int) -> int:
         return moved
@@ -48,15 +49,17 @@ class WithinTolerance:
         return True
 
     def choose(self, prompt: MovedPrompt) -> np.ndarray:
-        assert prompt.attention_mass is not None
-        return within_tolerance(prompt.moves, estimate_kl(prompt.moves, prompt.attention_mass), self._tolerance)
+        assert prompt.harm is not None
+        return within_tolerance(prompt.moves, prompt.harm, prompt.tolerance)
 
 
 class FixedShare:
-    """Repairs a fixed share of the moved tokens: those with the highest estimated KL divergence."""
+    """Repairs a fixed share of the moved tokens: the most harmful."""
+
+    min_moved, keeps_tolerance = 0, False
 
     def __init__(self, share: float) -> None:
-        self._share, self.min_moved = share, 0
+        self._share = share
 
     def max_repairs(self, moved: int) -> int:
         return math.ceil(moved * self._share)
@@ -65,7 +68,5 @@ class FixedShare:
         return 0 < self.max_repairs(moved) < moved
 
     def choose(self, prompt: MovedPrompt) -> np.ndarray:
-        moves, moved = prompt.moves, moved_positions(prompt.moves)
-        if prompt.attention_mass is None:  # None of them, or all.
-            return moved[: self.max_repairs(len(moved))]
-        return worst(moves, estimate_kl(moves, prompt.attention_mass), self.max_repairs(len(moved)))
+        count = self.max_repairs(len(moved := moved_positions(prompt.moves)))
+        return moved[:count] if prompt.harm is None else worst(prompt.moves, prompt.harm, count)  # None, or all.

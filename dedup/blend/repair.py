@@ -1,62 +1,61 @@
-"""Estimates what each newly moved token would add to a reply's error, and chooses those to recompute.
+"""Estimates what the newly moved tokens add to a reply's error, and chooses those to recompute.
 
-A token's estimated KL is how much the reply will read it, times how wrong it is. The constants follow a fit to the
-gradient of the divergence by each token's staleness, on the tuning split of `benchmarks.blend_quality`.
+A token's *staleness* is the relative squared error of its KV. Its *harm* is the root of its staleness times the
+attention that it gets. Neighbours missed the same context, so their errors add up and don't cancel: the estimated KL
+divergence is the square of the harm that is left, times a scale that `dedup calibrate` fits for each model.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-_SHARPNESS = 0.55  # The reply reads what the probe read, but less narrowly.
-_OWN_STALENESS = 0.3  # Against 1 for a published chunk, which was computed behind no text at all.
-_DEEP_STALENESS, _DEEP_FROM = 0.1, 600  # Behind so much of its own text, a chunk barely depends on what came before.
-_REPEAT_STALENESS, _REPEAT_WINDOW = 4.5, 16
-_KL_SCALE = 0.28
-_DECLINED_FROM = 0.7  # A move that needs this share is computed whole. It then serves the next turn as history.
+from dedup.blend.rules import TAIL
+
+_LEAST_ATTENTION = 1 / 8  # What the least read tokens get, against an even share.
 
 
 class MovedSpan(NamedTuple):
-    """Positions `start:stop` are newly moved. They were computed behind the same text from `seen_from` on."""
+    """Positions `start:stop` are newly moved, from a published chunk or from the tenant's own history."""
 
     start: int
     stop: int
-    seen_from: int
     is_own: bool
-    repeat_changed: np.ndarray  # For each token: it repeats earlier text here and did not there, or the reverse.
+    sampled: Sequence[range] = ()  # The stretches whose staleness no spread can tell, so that samples must.
 
 
 def moved_positions(moves: Sequence[MovedSpan]) -> np.ndarray:
     return np.concatenate([np.empty(0, dtype=np.int32), *(np.arange(m.start, m.stop, dtype=np.int32) for m in moves)])
 
 
-def estimate_kl(moves: Sequence[MovedSpan], attention_mass: np.ndarray) -> np.ndarray:
-    """In nats, for each of `moved_positions`. `attention` is what the probe paid each position of the prompt."""
-    read, moved = attention_mass.astype(np.float64) ** _SHARPNESS, moved_positions(moves)
+def harm_of(staleness: np.ndarray, attention: np.ndarray, scale: float) -> np.ndarray:
+    """For each moved token, from the share of the probe's attention that it got."""
     # What a sliding window hides from the probe still reaches the reply, through the tokens between.
-    read[moved[read[moved] == 0]] = np.median(read[read > 0])
-    read *= _KL_SCALE / read.sum()
-    estimated_kl = []
-    for start, stop, seen_from, is_own, repeat_changed in moves:
-        unseen = max(seen_from, 1) / np.arange(start + 1, stop + 1)  # The share of its context that it has missed.
-        repeating = np.convolve(repeat_changed, np.full(_REPEAT_WINDOW, 1 / _REPEAT_WINDOW), "same")
-        is_deep = np.arange(start, stop) - seen_from >= _DEEP_FROM
-        plain = _OWN_STALENESS if is_own else np.where(is_deep, _DEEP_STALENESS, 1)
-        staleness = plain ** (1 - repeating) * _REPEAT_STALENESS**repeating
-        estimated_kl.append(read[start:stop] * unseen**2 * staleness)
-    return np.concatenate(estimated_kl)
+    seen = attention[attention > 0]
+    attention = np.where(attention > 0, attention, np.median(seen) if len(seen) else 1 / len(attention))
+    harm: np.ndarray = np.sqrt(scale * staleness * attention)
+    return harm
 
 
-def worst(moves: Sequence[MovedSpan], estimated_kl: np.ndarray, count: int) -> np.ndarray:
-    return moved_positions(moves)[np.argsort(-estimated_kl, kind="stable")[:count]]
+def estimate_kl(moves: Sequence[MovedSpan], harm: np.ndarray, repaired: np.ndarray) -> float:
+    """In nats for each token of the reply, once the `repaired` positions are recomputed."""
+    return float(harm[~np.isin(moved_positions(moves), repaired)].sum() ** 2)
 
 
-def within_tolerance(moves: Sequence[MovedSpan], estimated_kl: np.ndarray, tolerance: float) -> np.ndarray:
-    """The fewest positions that bring the estimated KL within `tolerance`, and the rest of moves they nearly fill."""
-    mildest_first = np.argsort(estimated_kl, kind="stable")
-    is_repaired = np.empty(len(estimated_kl), dtype=np.bool_)
-    is_repaired[mildest_first] = np.cumsum(estimated_kl[mildest_first]) > tolerance
-    for of_move in np.split(is_repaired, np.cumsum([move.stop - move.start for move in moves[:-1]], dtype=np.int64)):
-        of_move |= of_move.mean() >= _DECLINED_FROM
-    return moved_positions(moves)[is_repaired]
+def may_pay_for_probe(staleness: np.ndarray, prompt_length: int, scale: float, tolerance: float) -> bool:
+    """Whether as many tokens as a probe costs could stay unrepaired, if the prompt's end hardly reads them."""
+    mildest = np.sort(staleness)[:TAIL]
+    harm = harm_of(mildest, np.full(len(mildest), _LEAST_ATTENTION / prompt_length), scale)
+    return bool(harm.sum() ** 2 <= tolerance)
+
+
+def worst(moves: Sequence[MovedSpan], harm: np.ndarray, count: int) -> np.ndarray:
+    return moved_positions(moves)[np.argsort(-harm, kind="stable")[:count]]
+
+
+def within_tolerance(moves: Sequence[MovedSpan], harm: np.ndarray, tolerance: float) -> np.ndarray:
+    """The fewest positions that bring the estimated KL within `tolerance`."""
+    mildest_first = np.argsort(harm, kind="stable")
+    is_left = np.cumsum(harm[mildest_first]) <= math.sqrt(tolerance)  # False for a NaN, which sorts last.
+    return np.sort(moved_positions(moves)[mildest_first[~is_left]])

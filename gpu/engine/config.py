@@ -1,8 +1,11 @@
 """The engine's settings, checked before a model is loaded."""
 
+import os
 from dataclasses import dataclass
+from pathlib import Path
 
 from dedup import DedupError
+from dedup.blend.calibration import read_calibrations
 from dedup.blend.policy import FixedShare, RepairPolicy, WithinTolerance
 from dedup.blend.rules import TAIL, require_tolerance
 from dedup.errors import is_number, require_int
@@ -24,6 +27,8 @@ class EngineConfig:
     cuda_graphs: bool
     tiers: Tiers | None
     speculation: float
+    calibration: str | os.PathLike[str] | None
+    spot_checks: float
 
     def __post_init__(self) -> None:
         for name, least in (("kv_tokens", 2), ("step_tokens", 2 * TAIL), ("seats", 1)):
@@ -38,8 +43,16 @@ class EngineConfig:
             raise DedupError(f"repair must be a share from 0 to 1, not {self.repair!r}")
         if not (is_number(self.speculation) and 0 <= self.speculation <= 0.5):
             raise DedupError(f"speculation must be a share of the pool from 0 to 0.5, not {self.speculation!r}")
+        if isinstance(self.spot_checks, bool) or not (is_number(self.spot_checks) and 0 <= self.spot_checks <= 1):
+            raise DedupError(f"spot_checks must be a share from 0 to 1, not {self.spot_checks!r}")
+        if self.spot_checks and self.repair is not None:
+            raise DedupError("spot_checks hold blend to its tolerance, and a fixed share of repair follows none")
+        if self.calibration is not None:
+            if not isinstance(self.calibration, str | os.PathLike):
+                raise DedupError(f"calibration must be a file's path, not {type(self.calibration).__name__}")
+            read_calibrations(Path(self.calibration))
         if not isinstance(self.tiers, Tiers | None):
             raise DedupError(f"tiers must be a Tiers, not {type(self.tiers).__name__}")
 
     def repair_policy(self) -> RepairPolicy:
-        return WithinTolerance(float(self.tolerance)) if self.repair is None else FixedShare(self.repair)
+        return WithinTolerance() if self.repair is None else FixedShare(self.repair)

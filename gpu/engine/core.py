@@ -4,6 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from dedup import Cord, PromptError, Vocabulary, VocabularyError
+from dedup.blend.calibration import CAUTIOUS_SCALE, find_scale
+from dedup.blend.movable import MovableRecipe
 from dedup.blend.policy import RepairPolicy
 from dedup.blend.rules import TAIL
 from dedup.errors import PromptTooLongError, require_int
@@ -18,13 +20,15 @@ from gpu.engine.config import EngineConfig
 from gpu.engine.loop import EngineLoop
 from gpu.engine.sizing import default_kv_tokens
 from gpu.inputs import InputProcessor, ProcessedPrompt
-from gpu.kvcache.block_store import BlockStore
+from gpu.kvcache.block_store import BlockStore, ChunkCopy
 from gpu.kvcache.swap import SwapSpace
+from gpu.model.identity import model_fingerprint
 from gpu.model.runner import ModelRunner
 from gpu.model.token_ids import require_embeddings, stop_tokens
 from gpu.options import RequestOptions
 from gpu.prefetch.prefetcher import Prefetcher
 from gpu.prefetch.queue import PrefetchQueue
+from gpu.quality.spot_checks import SpotChecker
 from gpu.request import EngineRequest
 from gpu.sampling.detokenizer import Detokenizer
 from gpu.sampling.grammar import JsonConstraints
@@ -36,6 +40,7 @@ from gpu.scheduler.jobs import EngineContext, PromptJob, WarmJob
 from gpu.scheduler.pacing import Pacer
 from gpu.scheduler.scheduler import Scheduler
 from gpu.scheduler.vocabulary_sync import VocabularySync
+from gpu.scheduler.work import Job
 from gpu.tiers.opening import open_tiers
 
 DEFAULT_MAX_TOKENS = 256
@@ -75,8 +80,11 @@ class EngineCore:
         self.sampling_defaults = model_defaults(model.generation_config)
         self.constraints = JsonConstraints(encoder.tokenizer, id_count, self._stop_tokens, encoder.tenants)
 
+        self.fingerprint = model_fingerprint(model)  # Before the runner swaps its layers.
+        scale = find_scale(self.fingerprint, config.calibration)
+        self.is_calibrated, recipe = scale is not None, MovableRecipe(encoder.tokenizer, catalog.header, id_count)
         self.runner = runner = ModelRunner(model, kv_tokens, limit, config.attention, config.reproducible)
-        self.store = store = BlockStore(kv_tokens)
+        self.store = store = BlockStore(kv_tokens, recipe.identity)
         listing, fingerprint = catalog.listing(), encoder.tokenizer.fingerprint
         batch = runner.new_batch(store.pool, Capacity(step_tokens, seats, limit), config.cuda_graphs)
         self.storage = storage = None
@@ -85,8 +93,9 @@ class EngineCore:
             store.spill = storage.spill
 
         sync, swap = VocabularySync(catalog, store, storage, listing), SwapSpace(store.pool, runner.kv)
-        builder = ChunkBuilder(store, storage, sync.is_published)
-        self.context = EngineContext(store, builder, swap, runner, sync, storage, limit, config.repair_policy())
+        builder = ChunkBuilder(store, runner, recipe, storage, sync.is_published)
+        blend = config.repair_policy(), float(config.tolerance), scale or CAUTIOUS_SCALE
+        self.context = EngineContext(store, builder, swap, runner, sync, storage, limit, *blend)
         executor = Executor(runner, batch, storage.costs if storage else None)
         pacer = Pacer(config.max_stall) if config.max_stall else None
         self.scheduler = scheduler = Scheduler(executor, store, swap, pacer)
@@ -98,6 +107,14 @@ class EngineCore:
             prefetcher = Prefetcher(self.context, batch, self.prefetch_queue, budget, scheduler.inbox.__len__)
             self.planner.tenants.on_forget(self.prefetch_queue.forget, predictor.tenants.host_bytes)
         self.loop = loop = EngineLoop(scheduler, sync, prefetcher)
+
+        def start(job: Job) -> None:
+            loop.queue(job)
+            loop.step_in_background()
+
+        self.spot_checker = SpotChecker(float(config.spot_checks), start) if config.spot_checks else None
+        if self.spot_checker:
+            self.planner.tenants.on_forget(self.spot_checker.forget)
 
         def forget_kv(tenant: str) -> None:  # Not a method: a reference cycle would keep a dropped engine's memory.
             with loop.locked():
@@ -128,20 +145,20 @@ class EngineCore:
         processed, room = self._accept(prompt, tenant, options, least if options.truncate_reply else wanted or least)
         sampling.read_prompt(processed.run.tokens)
         request.prompt_end = self.planner.encoder.tokenizer.decode(processed.run.tokens[-PROMPT_END_TOKENS:].tolist())
-        return PromptJob(self.context, request, processed, min(wanted or max(DEFAULT_MAX_TOKENS, least), room), writer)
+        return self._job(request, processed, min(wanted or max(DEFAULT_MAX_TOKENS, least), room), writer)
 
     def prefill_job(self, prompt: Prompt | Cord, tenant: str, options: RequestOptions) -> PromptJob:
         processed, _ = self._accept(prompt, tenant, options, 0)
-        return PromptJob(self.context, EngineRequest(self.loop.step_in_background), processed)
+        return self._job(EngineRequest(self.loop.step_in_background), processed)
 
-    def warm_job(self, chunk_id: str, pin: bool) -> WarmJob:
+    def warm_job(self, chunk_id: str, pin: bool, is_movable: bool = False) -> WarmJob:
         scope, catalog = self._vocabulary.get(chunk_id).scope, self.planner.catalog
         chunk = catalog.for_scopes([scope], catalog.listing(), wait=True).get(chunk_id)
         if chunk is None:
             raise VocabularyError(f"the chunk {chunk_id} has just been removed, or the tokenizer can't encode it")
         if not self.inputs.can_build(chunk):
             raise VocabularyError(f"the chunk {chunk_id} holds a token that the model has no embedding for")
-        return WarmJob(self.context, EngineRequest(self.loop.step_in_background), chunk, pin)
+        return WarmJob(self.context, EngineRequest(self.loop.step_in_background), ChunkCopy(chunk, is_movable), pin)
 
     def limit_for(self, tenant: str) -> tuple[int, str]:
         """A tenant's context limit, and what sets it."""
@@ -151,6 +168,12 @@ class EngineCore:
             (self.store.quota_of(tenant) or self.context.context_limit, "the tenant's quota"),
         )
         return min(limits, key=lambda limit: limit[0])
+
+    def _job(
+        self, request: EngineRequest, prompt: ProcessedPrompt, max_tokens: int = 0, writer: ReplyWriter | None = None
+    ) -> PromptJob:
+        make = self.spot_checker.job if self.spot_checker and prompt.reuse == "blend" else PromptJob
+        return make(self.context, request, prompt, max_tokens, writer)
 
     def _accept(
         self, prompt: Prompt | Cord, tenant: str, options: RequestOptions, needed: int

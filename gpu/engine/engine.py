@@ -1,6 +1,7 @@
 """The engine's public face."""
 
 import asyncio
+import os
 from collections.abc import Iterable, Sequence
 from typing import Any, Self, Unpack
 
@@ -19,7 +20,7 @@ from gpu.engine.core import EngineCore
 from gpu.merging import Merger
 from gpu.model.loading import ModelSource, load_model
 from gpu.options import PromptOptions, ReplyOptions, RequestOptions
-from gpu.outputs import Prefill, Reply, Stats
+from gpu.outputs import Prefill, Reply, SpotChecks, Stats
 from gpu.request import Request
 from gpu.tiers.config import Tiers
 
@@ -32,7 +33,9 @@ class Engine:
     By default the pool takes a CUDA device's free memory, and elsewhere has 32,768 slots.
     `model` is `NAME[@REVISION]` on the hub, a folder, or a loaded model, which shares its weights and stays usable.
     `blend` recomputes moved tokens until it estimates the KL divergence from a full prefill to be within `tolerance`;
-    or else a fixed share `repair` of them. `step_tokens` and `seats` bound one pass's tokens and requests.
+    or else a fixed share `repair` of them. `calibration` is a file from `dedup calibrate`, which scales that estimate.
+    The share `spot_checks` of blended replies is also computed in full, which tightens a tenant that is too far.
+    `step_tokens` and `seats` bound one pass's tokens and requests.
     With `max_stall`, prefill makes a pass at most that many times longer for the requests that are decoding.
     `tiers` keep what leaves the pool. In idle time, predicted chunks may take the share `speculation` of it.
     `attention` is "triton" (the default on CUDA), "numba" (on the CPU) or "torch". While `reproducible`, logits under
@@ -58,6 +61,8 @@ class Engine:
         cuda_graphs: bool = True,
         tiers: Tiers | None = None,
         speculation: float = 0.0,
+        calibration: str | os.PathLike[str] | None = None,
+        spot_checks: float = 0.0,
     ) -> None:
         config = EngineConfig(
             kv_tokens,
@@ -71,6 +76,8 @@ class Engine:
             cuda_graphs,
             tiers,
             speculation,
+            calibration,
+            spot_checks,
         )
         if not isinstance(vocabulary, Vocabulary | None):
             raise DedupError(f"vocabulary must be a Vocabulary, not {type(vocabulary).__name__}")
@@ -92,6 +99,11 @@ class Engine:
     def tokenizer(self) -> Any:
         """The model's `transformers` tokenizer."""
         return self._core.loaded_tokenizer
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether blend's estimate has a scale for this model. Without one, blend is cautious and saves little."""
+        return self._core.is_calibrated
 
     @property
     def is_device_lost(self) -> bool:
@@ -156,12 +168,16 @@ class Engine:
         tokenizer, id_count = self._core.planner.encoder.tokenizer, self._core.id_count
         return tokenizer.decode(checked_token_ids(tokens, id_count).tolist()) if len(tokens) else ""
 
-    def warm(self, chunk_ids: str | Iterable[str], *, pin: bool = False) -> int:
+    def warm(self, chunk_ids: str | Iterable[str], *, pin: bool = False, blend: bool = False) -> int:
         """Build published chunks now, each as far as the context limit, and return how many tokens that took.
 
+        With `blend`, it also builds the movable copies, which otherwise wait for the first request that moves them.
         With `pin` they stay until `unpin`, or until they are removed from the vocabulary.
         """
-        jobs = [self._core.warm_job(chunk_id, pin) for chunk_id in _several(chunk_ids)]
+        copies = (False, True) if blend else (False,)
+        jobs = [
+            self._core.warm_job(chunk_id, pin, is_movable) for chunk_id in _several(chunk_ids) for is_movable in copies
+        ]
         built = sum(map(self._loop.run, jobs))
         if self._storage:
             self._storage.flush()
@@ -178,7 +194,7 @@ class Engine:
 
     @property
     def pinned(self) -> frozenset[str]:
-        return frozenset(chunk.id for chunk in self._store.pins)
+        return frozenset(copy.chunk.id for copy in self._store.pins)
 
     def set_limits(self, tenant: str, *, quota_tokens: int | None = None, reserved_tokens: int = 0) -> None:
         """A tenant caches, and runs at once, at most `quota_tokens`. Others never evict its `reserved_tokens`."""
@@ -233,6 +249,10 @@ class Engine:
         """For the operator only: the logical size of each tenant's cache."""
         with self._loop.locked():
             return {tenant: quota.size for tenant, quota in self._store.quotas.items() if quota.size}
+
+    def spot_checks(self) -> dict[str, SpotChecks]:
+        """For the operator only: what each tenant's checks have measured. It never waits for a pass."""
+        return self._core.spot_checker.by_tenant() if self._core.spot_checker else {}
 
     def host_bytes(self, tenant: str) -> int:
         """An estimate of the host memory, beside KV, that `forget` would free. It never waits for a pass."""

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,6 +29,13 @@ _SALT_BYTES, _HISTORY_TOKEN_BYTES = 64 << 10, 32
 Spill = Callable[[Owner, str | None, Tokens, Slots, int], None]
 
 
+class ChunkCopy(NamedTuple):
+    """One of a chunk's two copies of KV: the exact one serves as an opening, and the movable one anywhere else."""
+
+    chunk: PublishedChunk
+    is_movable: bool = False
+
+
 @dataclass(frozen=True)
 class TenantCache:
     """The cache of one tenant and salt. Blended paths live apart, so approximate KV never answers an exact request."""
@@ -48,26 +56,33 @@ class BlockStore:
     Not thread-safe: the engine calls it under one lock.
     """
 
-    def __init__(self, capacity: int) -> None:
-        self.pool = SlotPool(capacity)
+    def __init__(self, capacity: int, recipe: str | None = None) -> None:
+        """`recipe` names the way in which movable copies are built."""
+        self.pool, self._recipe = SlotPool(capacity), recipe
         self.leases: set[Lease] = set()
         self.ranking: Ranking[RadixTree] = Ranking(capacity)
         self.spill: Spill | None = None
         self.evictor = Evictor(self.pool, self.ranking, self._spill)
-        self._published: dict[str, RadixTree] = {}
+        self._published: dict[str, dict[bool, RadixTree]] = {}  # By scope, and then by `is_movable`.
         self._tenants: dict[str, OrderedDict[str | None, TenantCache]] = {}
         self.quotas: dict[str, TenantQuota] = {}
-        self.pins: dict[PublishedChunk, Lease] = {}
+        self.pins: dict[ChunkCopy, Lease] = {}
         self._reserving: dict[str, TenantQuota] = {}  # Those with a reserve.
         self._reserved = self._pinned = 0
 
-    def published(self, scope: str) -> RadixTree:
+    def published(self, scope: str, is_movable: bool = False) -> RadixTree:
         if scope not in self._published:
             # A tenant's own chunks are in its share, or it could take the pool, and feel out others' use of it.
             owner = scope_owner(scope)
             quota = None if owner is None else self.quotas.setdefault(owner, TenantQuota())
-            self._published[scope] = RadixTree(self.pool, self.ranking, Owner(scope, "published"), quota)
-        return self._published[scope]
+            self._published[scope] = {
+                False: RadixTree(self.pool, self.ranking, Owner(scope, "published"), quota),
+                True: RadixTree(self.pool, self.ranking, Owner(scope, "movable", self._recipe), quota),
+            }
+        return self._published[scope][is_movable]
+
+    def tree_of(self, copy: ChunkCopy) -> RadixTree:
+        return self.published(copy.chunk.scope, copy.is_movable)
 
     def private(self, tenant: str, salt: str | None = None) -> TenantCache:
         caches = self._tenants.setdefault(tenant, OrderedDict())
@@ -114,22 +129,23 @@ class BlockStore:
         if quota and quota.limit is not None and quota.size > quota.limit:
             self.evictor.trim(quota, quota.limit)
 
-    def pin(self, chunk: PublishedChunk, tokens: Tokens, slots: Slots) -> None:
-        if not any(pinned.id == chunk.id for pinned in self.pins):
+    def pin(self, copy: ChunkCopy, tokens: Tokens, slots: Slots) -> None:
+        chunk = copy.chunk
+        if not any((pinned.id, is_movable) == (chunk.id, copy.is_movable) for pinned, is_movable in self.pins):
             self._require_spare(len(slots))
             self._pinned += len(slots)
-            self.pins = {**self.pins, chunk: Lease(self, None, slots, 0)}  # Replaced whole: any thread may read it.
-            tree = self.published(chunk.scope)
+            self.pins = {**self.pins, copy: Lease(self, None, slots, 0)}  # Replaced whole: any thread may read it.
+            tree = self.tree_of(copy)
             self.pool.pinned[slots] = True
             tree.insert(tokens, slots, chunk.id, is_use=False)  # A quota may have trimmed it since it was built.
             self.enforce_quota(tree.quota)
 
     def unpin(self, picks: Callable[[PublishedChunk], bool]) -> None:
-        for chunk in filter(picks, self.pins):
-            self._pinned -= len(self.pins[chunk].held[0])
-            self.pool.pinned[self.pins[chunk].held[0]] = False
-            self.pins[chunk].release()
-        self.pins = {chunk: lease for chunk, lease in self.pins.items() if lease in self.leases}
+        for lease in (lease for copy, lease in self.pins.items() if picks(copy.chunk)):
+            self._pinned -= len(lease.held[0])
+            self.pool.pinned[lease.held[0]] = False
+            lease.release()
+        self.pins = {copy: lease for copy, lease in self.pins.items() if lease in self.leases}
         for lease in self.pins.values():  # Two chunks can start alike.
             self.pool.pinned[lease.held[0]] = True
         for quota in self.quotas.values():
@@ -172,7 +188,7 @@ class BlockStore:
         first: list[Picker] = []
         if own and own.size + count + upcoming > half:
             first.append(lambda tree: tree.quota is own)
-        if sum(tree.size for tree in self._published.values() if not tree.quota) <= half:
+        if sum(tree.size for tree in self._published_trees() if not tree.quota) <= half:
             first.append(lambda tree: tree.quota is not None)
         self.evictor.evict(count, first, own)
 
@@ -187,7 +203,7 @@ class BlockStore:
 
     def withdraw(self, scope: str, still_published: Callable[[Tokens], int]) -> None:
         """Shorten each of a scope's paths to its part that is still published, and cut the paths that used the rest."""
-        if tree := self._published.get(scope):
+        for tree in self._published.get(scope, {}).values():
             doomed = self._mask(tree.slots())
             for tokens, slots in tree.paths():
                 doomed[slots[: still_published(tokens)]] = False
@@ -200,8 +216,8 @@ class BlockStore:
 
     def revoke(self, tenant: str, scope: str) -> None:
         """Cut a tenant's paths where they use a scope that it has left."""
-        if scope in self._published:
-            doomed = self._mask(self._published[scope].slots())
+        for tree in self._published.get(scope, {}).values():
+            doomed = self._mask(tree.slots())
             for own in self._tenants.get(tenant, {}).values():
                 own.cut(doomed)
 
@@ -222,7 +238,7 @@ class BlockStore:
     def validate(self) -> None:
         """Raise unless every reference count is explained by a tree or a lease, and every promise can be kept."""
         self.pool.validate()
-        trees = [*self._published.values(), *self._private_trees()]
+        trees = [*self._published_trees(), *self._private_trees()]
         kept = np.concatenate([no_slots(), *(tree.slots() for tree in trees)])
         held = np.concatenate([no_slots(), *(slots for lease in self.leases for slots in lease.held)])
         for what, slots, counts in (("kept", kept, self.pool.keeps), ("held", held, self.pool.holds)):
@@ -239,6 +255,9 @@ class BlockStore:
             raise StoreError("the eviction order and the trees hold different blocks")
         if self.pool.held_slots + sum(lease.promised for lease in self.leases) > self.pool.capacity:
             raise StoreError("more slots are promised than exist")
+
+    def _published_trees(self) -> Iterator[RadixTree]:
+        return (tree for trees in self._published.values() for tree in trees.values())
 
     def _private_trees(self) -> Iterator[RadixTree]:
         for caches in self._tenants.values():
@@ -289,6 +308,13 @@ class Lease:
     def waive(self, count: int) -> None:
         """Give up promised slots that will not be needed."""
         self._spend(count)
+
+    def give_back(self, slots: Slots) -> None:
+        """Free slots that it has allocated and nobody else holds, and be promised as many again."""
+        held = np.concatenate(self.held)
+        self.held = [held[~np.isin(held, slots)]]
+        self._store.pool.release(slots)
+        self.promised += len(slots)
 
     def extend(self, resident: Slots, fresh: int) -> None:
         """Hold and promise more. The caller has seen to it that there is no shortfall."""

@@ -12,7 +12,7 @@ from gpu.kvcache.indices import Slots
 class RadixNode:
     """A run of written slots with their tokens. It is split and trimmed, but its slots are never written."""
 
-    __slots__ = ("children", "chunk", "parent", "rank", "slots", "start", "tokens", "uses")
+    __slots__ = ("children", "chunk", "estimated_kl", "parent", "rank", "slots", "start", "tokens", "uses")
 
     def __init__(self, tokens: Tokens, slots: Slots, parent: "RadixNode | None") -> None:
         self.tokens = tokens.copy()  # A view would keep its whole base array alive.
@@ -21,6 +21,7 @@ class RadixNode:
         self.children: dict[int, RadixNode] = {}
         self.start: int = parent.start + len(parent.tokens) if parent else 0
         self.chunk: str | None = None  # The last published chunk that was used through it.
+        self.estimated_kl = 0.0  # In a blended tree: that of the request that computed it.
         self.uses, self.rank = -math.inf, (-math.inf, 0)  # The ranking's.
 
     def path(self) -> tuple[Tokens, Slots]:
@@ -47,6 +48,7 @@ class RadixNode:
         """Move the first `length` slots to a new parent, and return it. This node keeps the rest, and its rank."""
         upper = RadixNode(self.tokens[:length], self.slots[:length], self.parent)
         upper.uses, upper.rank, self.start = self.uses, self.rank, self.start + length
+        upper.estimated_kl = self.estimated_kl
         if self.parent:
             self.parent.children[int(self.tokens[0])] = upper
         self.tokens, self.slots, self.parent = self.tokens[length:].copy(), self.slots[length:].copy(), upper

@@ -19,7 +19,11 @@ from gpu.kvcache.indices import (
 )
 
 MAX_MERGE_FACTOR = 8  # On average. It bounds the host memory that merging can take.
-_BY_SLOT = ("physical", "holds", "keeps", "rope_position", "written", "shared", "pinned", "prefetched", "generation")
+SPREAD = np.dtype("<f2")  # As the tiers store it, so that a loaded copy gets the same repairs as a built one.
+_BY_SLOT = (
+    *("physical", "holds", "keeps", "rope_position", "spread"),
+    *("written", "shared", "pinned", "prefetched", "generation"),
+)
 
 
 class SlotPool:
@@ -37,6 +41,7 @@ class SlotPool:
         self.holds = np.zeros(capacity, dtype=np.int32)
         self.keeps = np.zeros(capacity, dtype=np.int32)
         self.rope_position = np.zeros(capacity, dtype=POSITION)  # The position that the slot's key is rotated for.
+        self.spread = np.zeros(capacity, dtype=SPREAD)  # Meaningful only for a movable copy's slots.
         self.written = np.zeros(capacity, dtype=np.bool_)
         self.shared = np.zeros(capacity, dtype=np.bool_)  # Built from published text.
         self.pinned = np.zeros(capacity, dtype=np.bool_)

@@ -57,9 +57,9 @@ class KVTensors:
             torch.index_select(tensor, 1, index, out=part)
         return kv
 
-    def scatter(self, index: torch.Tensor, kv: torch.Tensor) -> None:
-        self._keys.index_copy_(1, index, kv[0])
-        self._values.index_copy_(1, index, kv[1])
+    def scatter(self, index: torch.Tensor, kv: torch.Tensor, layers: slice = _ALL_LAYERS) -> None:
+        for tensor, part in zip(self.views(layers), kv, strict=True):
+            tensor.index_copy_(1, index, part)
 
     def same_bytes(self, one: PhysicalSlots, other: PhysicalSlots) -> bool:
         """Whether two runs of slots are bit-identical. Compared as numbers, 0 would equal -0."""

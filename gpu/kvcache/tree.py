@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -15,10 +16,10 @@ from gpu.kvcache.ranking import Ranking
 
 
 class Owner(NamedTuple):
-    """The scope, kind of KV and salt that a tree's paths belong to."""
+    """The scope, kind of KV and salt that a tree's paths belong to. A movable copy's salt names its recipe."""
 
     scope: str
-    kind: Literal["published", "exact", "blended"]
+    kind: Literal["published", "movable", "exact", "blended"]
     salt: str | None = None
 
     @property
@@ -28,6 +29,10 @@ class Owner(NamedTuple):
     @property
     def is_private(self) -> bool:
         return self.tenant is not None
+
+    @property
+    def holds_chunks(self) -> bool:
+        return self.kind in ("published", "movable")
 
 
 @dataclass(eq=False)
@@ -45,7 +50,7 @@ class RadixTree:
     def __init__(self, pool: SlotPool, ranking: "Ranking[RadixTree]", owner: Owner, quota: TenantQuota | None) -> None:
         self.owner = owner
         self.quota = quota  # None for chunks that are published beyond one tenant.
-        self.is_published = owner.kind == "published"
+        self.is_published = owner.holds_chunks
         self.size = 0
         self._pool, self._ranking = pool, ranking
         self._root = RadixNode(no_slots(), no_slots(), None)
@@ -59,12 +64,26 @@ class RadixTree:
         """The slots of the longest stored prefix of `tokens`. Changes nothing."""
         return np.concatenate([no_slots(), *(node.slots[:length] for node, length in self._walk(tokens))])
 
-    def insert(self, tokens: Tokens, slots: Slots, chunk: str | None = None, *, is_use: bool = True) -> None:
+    def lookup_within(self, tokens: Tokens, tolerance: float) -> tuple[Slots, float]:
+        """`lookup`, as far as no estimated KL on the way is past `tolerance`, with the highest that is not."""
+        steps = list(takewhile(lambda step: step[0].estimated_kl <= tolerance, self._walk(tokens)))
+        slots = np.concatenate([no_slots(), *(node.slots[:length] for node, length in steps)])
+        return slots, max((node.estimated_kl for node, _ in steps), default=0.0)
+
+    def drop_past(self, tokens: Tokens, tolerance: float) -> None:
+        """Cut the path of `tokens` where `lookup_within` stops, so that a closer one can take its place."""
+        if node := next((node for node, _ in self._walk(tokens) if node.estimated_kl > tolerance), None):
+            self._cut_at(node, 0)
+
+    def insert(
+        self, tokens: Tokens, slots: Slots, chunk: str | None = None, *, is_use: bool = True, estimated_kl: float = 0.0
+    ) -> None:
         """Store a path and mark it used. Where a prefix is stored already, its slots stay."""
         node, depth = self._descend(tokens)
         if depth < len(tokens):
             self._pool.keep(slots[depth:])
             leaf = RadixNode(tokens[depth:], slots[depth:], node)
+            leaf.estimated_kl = estimated_kl
             node.children[int(tokens[depth])] = leaf
             node = leaf
             self._grow(len(leaf.slots))
@@ -87,9 +106,7 @@ class RadixTree:
             node = pending.pop()
             marked = doomed[node.slots]
             if marked.any():
-                for descendant in reversed(list(node.descendants())):
-                    self.trim(descendant, 0)
-                self.trim(node, int(marked.argmax()))
+                self._cut_at(node, int(marked.argmax()))
             else:
                 pending += node.children.values()
 
@@ -102,6 +119,11 @@ class RadixTree:
     def paths(self) -> Iterator[tuple[Tokens, Slots]]:
         """From the root to each leaf."""
         return (leaf.path() for leaf in self.nodes() if not leaf.children)
+
+    def _cut_at(self, node: RadixNode, length: int) -> None:
+        for descendant in reversed(list(node.descendants())):
+            self.trim(descendant, 0)
+        self.trim(node, length)
 
     def _grow(self, count: int) -> None:
         self.size += count

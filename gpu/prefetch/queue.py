@@ -5,17 +5,17 @@ from collections import OrderedDict, defaultdict, deque
 
 from dedup.identity import scope_owner
 from dedup.planning.catalog import Catalog
-from dedup.planning.published import PublishedChunk
 from dedup.prediction import Predictor
 from dedup.vocabulary import UnavailableError
 from gpu.inputs import ProcessedPrompt
+from gpu.kvcache.block_store import ChunkCopy
 
 _REMEMBERED = 64  # Requests. A tenant's forecast fades with each that others send.
 _FADE = 0.9
 _CHUNKS = 256  # In each forecast.
 _LEAST = 0.002  # The expected requests for a chunk, below which it is not worth fetching.
 
-Forecast = list[tuple[PublishedChunk, float]]
+Forecast = list[tuple[ChunkCopy, float]]
 
 
 class PrefetchQueue:
@@ -48,14 +48,14 @@ class PrefetchQueue:
                 while next(iter(self._forecasts.values()))[0] <= self._requests - _REMEMBERED:
                     self._forecasts.popitem(last=False)
 
-    def candidates(self) -> list[PublishedChunk]:
+    def candidates(self) -> list[ChunkCopy]:
         """The likeliest first."""
-        expected: dict[PublishedChunk, float] = defaultdict(float)
+        expected: dict[ChunkCopy, float] = defaultdict(float)
         with self._lock:
             for number, forecast in self._forecasts.values():
-                for chunk, probability in forecast:
-                    expected[chunk] += probability * _FADE ** (self._requests - number)
-        return sorted((chunk for chunk in expected if expected[chunk] >= _LEAST), key=lambda chunk: -expected[chunk])
+                for copy, probability in forecast:
+                    expected[copy] += probability * _FADE ** (self._requests - number)
+        return sorted((copy for copy in expected if expected[copy] >= _LEAST), key=lambda copy: -expected[copy])
 
     def forget(self, tenant: str) -> None:
         with self._lock:
@@ -72,11 +72,11 @@ class PrefetchQueue:
             self._predictor.observe(*asked)
         published = self._catalog.for_tenant(prompt.tenant)
         opens_with_plain = prompt.opening is not None and not prompt.opening.key.opening
-        takes_plain = prompt.reuse == "blend" or opens_with_plain  # Under `exact`, one helps only if it comes first.
-        return [
-            (chunk, prediction.probability)
-            for prediction in self._predictor.predict(*asked, profile=profile, limit=_CHUNKS, least=0).next
-            if (chunk := published.get(prediction.chunk))
-            and scope_owner(chunk.scope) is None
-            and (chunk.key.opening or takes_plain)
-        ]
+        forecast = []
+        for prediction in self._predictor.predict(*asked, profile=profile, limit=_CHUNKS, least=0).next:
+            if (chunk := published.get(prediction.chunk)) and scope_owner(chunk.scope) is None:
+                if chunk.key.opening or opens_with_plain:  # The exact copy helps only where the chunk comes first.
+                    forecast.append((ChunkCopy(chunk), prediction.probability))
+                if prompt.reuse == "blend" and not chunk.key.opening:
+                    forecast.append((ChunkCopy(chunk, is_movable=True), prediction.probability))
+        return forecast

@@ -32,7 +32,9 @@ class ReplyWriter:
         self.stopped |= self._text.stop_string is not None
         self._request.add(Delta(text, token, logprob, alternatives))
 
-    def reply(self, usage: Usage, miss_reason: MissReason | None, chunk_tokens: dict[str, int]) -> Reply:
+    def reply(
+        self, usage: Usage, miss_reason: MissReason | None, chunk_tokens: dict[str, int], estimated_kl: float | None
+    ) -> Reply:
         request = self._request
         return Reply(
             text=request.text,
@@ -44,4 +46,5 @@ class ReplyWriter:
             miss_reason=miss_reason,
             chunk_tokens=chunk_tokens,
             first_token_seconds=self._first_token_seconds,
+            estimated_kl=estimated_kl,
         )

@@ -85,7 +85,7 @@ class Admission:
 
     def _try(self, entry: QueueEntry, *, is_next: bool) -> bool:
         queues = self._queues
-        if entry.job.request.done or not self._is_worth_trying(entry):
+        if entry.job.request.done or not entry.job.is_ready or not self._is_worth_trying(entry):
             return False
         entry.tried_at, entry.need = queues.now, None
         with self._claimed(entry) as (claim, need):

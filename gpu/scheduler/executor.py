@@ -93,6 +93,9 @@ class Executor:
     def _hand_out(logits: torch.Tensor, packed: list[ScheduledWork]) -> None:
         works = [piece.work for piece in packed if _ends(piece)]
         states = {row: work.sampling for row, work in enumerate(works) if work.sampling}
+        for row in states:
+            if works[row].wants_logits:
+                works[row].logits = logits[row].clone()
         if len(states) < len(works):
             for row, work in enumerate(works):
                 work.result = logits[row]

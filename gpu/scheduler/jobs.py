@@ -2,30 +2,32 @@
 
 from collections.abc import Generator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 
 from dedup import DedupError
+from dedup.blend.layout import MoveLayout
 from dedup.blend.policy import MovedPrompt, RepairPolicy
-from dedup.blend.repair import moved_positions
+from dedup.blend.repair import estimate_kl, harm_of, may_pay_for_probe, moved_positions
 from dedup.blend.repeats import repeat_mask
-from dedup.blend.rules import TAIL
-from dedup.planning.published import PublishedChunk
 from dedup.requests.options import MissReason
 from dedup.tokens import MIN_RUN, true_runs
 from gpu.errors import EngineError, NotFiniteError
 from gpu.inputs import ProcessedPrompt
-from gpu.kvcache.block_store import BlockStore, Lease
+from gpu.kvcache.block_store import BlockStore, ChunkCopy, Lease
+from gpu.kvcache.history import ResidentRun
 from gpu.kvcache.indices import POSITION, Positions, Slots, no_slots
 from gpu.kvcache.swap import SwapSpace
 from gpu.model.runner import ModelRunner
-from gpu.outputs import Prefill, Reply, Usage
+from gpu.outputs import Prefill, Usage
 from gpu.request import EngineRequest
 from gpu.sampling.reply_writer import ReplyWriter
 from gpu.sampling.sampler import Sample
+from gpu.scheduler.blending.measuring import MoveGauge
 from gpu.scheduler.building import Build, ChunkBuilder
-from gpu.scheduler.layout import Layout, match_prefix
+from gpu.scheduler.layout import Layout, copy_for, match_prefix
 from gpu.scheduler.request_kv import DECODE_SLOTS, RequestKV, Source
 from gpu.scheduler.vocabulary_sync import VocabularySync
 from gpu.scheduler.work import Claim, Steps, Work
@@ -44,25 +46,32 @@ class EngineContext:
     storage: TieredStorage | None
     context_limit: int
     repair_policy: RepairPolicy
+    tolerance: float
+    kl_scale: float  # From blend's estimate to this model's KL divergence.
 
 
 class WarmJob:
-    """Builds as much of a chunk as a request could use, ahead of any."""
+    """Builds as much of a chunk's copy as a request could use, ahead of any."""
 
-    is_elastic = False
+    is_elastic, is_ready = False, True
     _build: Build
     _lease: Lease
 
-    def __init__(self, context: EngineContext, request: EngineRequest, chunk: PublishedChunk, pin: bool) -> None:
+    def __init__(self, context: EngineContext, request: EngineRequest, copy: ChunkCopy, pin: bool) -> None:
         self.request, self.keep = request, True
         self.tenant: str | None = None
         self._store, self._builder, self._context_limit = context.store, context.builder, context.context_limit
-        self._chunk, self._pin, self._computed = chunk, pin, 0
+        self._copy, self._pin, self._computed = copy, pin, 0
 
     def claim(self) -> Claim:
-        length = min(self._context_limit, self._store.room_for(None))
-        self._build = build = self._builder.find({self._chunk: length})[self._chunk]
-        return Claim(build.slots, build.missing, len(build.tokens))
+        context, room, recipe = self._context_limit, self._store.room_for(None), self._builder.recipe
+        if self._copy.is_movable:
+            context, room = (
+                context - recipe.longest_lead,
+                room - recipe.scratch(len(self._copy.chunk.built_tokens(room))),
+            )
+        self._build = build = self._builder.find({self._copy: max(min(context, room), 0)})[self._copy]
+        return Claim(build.slots, build.missing + build.scratch, len(build.tokens))
 
     def start(self, lease: Lease) -> Steps:
         self._lease = lease
@@ -81,11 +90,11 @@ class WarmJob:
     def _steps(self, build: Build, lease: Lease) -> Steps:
         yield from self._builder.complete(build, lease)
         self._computed += build.computed
-        while self._builder.is_published(self._chunk) and not self._builder.write(build):
+        while self._builder.is_published(build.chunk) and not self._builder.write(build):
             yield None
-        if self._pin and self._builder.is_published(self._chunk):
+        if self._pin and self._builder.is_published(build.chunk):
             try:
-                self._store.pin(self._chunk, build.tokens, build.slots)
+                self._store.pin(self._copy, build.tokens, build.slots)
             except DedupError as refusal:
                 return refusal
         return self._computed
@@ -116,11 +125,25 @@ class PromptJob:
         self._limit = self._prompt_length + max(max_tokens - 1, 0)
         # Moves never count on the tenant's own reserve: whether that had to be evicted would depend on other tenants.
         self._capacity = context.store.room_for(None)
-        self._layout, self._has_started = Layout(), False
+        self.layout, self._has_started = Layout(), False
         self._miss_reason: MissReason | None = "reuse_off"
-        self._builds: dict[PublishedChunk, Build] = {}  # Those that it lacks.
+        self._builds: dict[ChunkCopy, Build] = {}  # Those that it lacks.
         self._computed: np.ndarray | None = None  # Marks the prompt's literals and repairs, once those are chosen.
-        self._probed = self._rebuilt = 0
+        self._measured = self._rebuilt = 0
+        self._tolerance = min(prompt.tolerance or context.tolerance, context.tolerance)
+        self._estimated_kl = 0.0
+        self.logits_wanted = 0  # For how many of the reply's first tokens to fill `logits`.
+        self.logits: list[torch.Tensor] = []
+
+    @property
+    def is_ready(self) -> bool:
+        return True
+
+    @property
+    def estimated_kl(self) -> float | None:
+        """Once the repairs are chosen: the larger of what it newly moves and what it inherits."""
+        is_blended = self.layout.exact_until(self._prompt_length) < self._prompt_length
+        return self._estimated_kl if self._policy.keeps_tolerance or not is_blended else None
 
     def claim(self) -> Claim:
         return self._claim_to_resume() if self._has_started else self._claim_to_start()
@@ -130,7 +153,7 @@ class PromptJob:
             positions, slots = self._kv.survivors()
             self._kv.slots[positions] = slots
             return self._steps()
-        self._has_started, layout = True, self._layout
+        self._has_started, layout = True, self.layout
         self._kv = kv = RequestKV(self._store.pool, self._context.swap, lease, self._prompt.run.tokens, self._limit)
         for start, slots in layout.owned:
             kv.place(slice(start, start + len(slots)), slots, Source.COMPUTE if start < layout.exact else Source.SWAP)
@@ -155,13 +178,16 @@ class PromptJob:
         if prompt.reuse != "off":
             own = self._store.private(prompt.tenant, prompt.salt)
             usable = prompt.still_usable(context.vocabulary.listing)
-            self._layout = match_prefix(usable, own, context.storage)
+            self.layout = match_prefix(usable, own, context.storage, self._tolerance, context.tolerance)
             # The layout always fits an otherwise empty pool. So does the reply: a request can drop what its moves took.
             if prompt.reuse == "blend":
-                self._layout.add_moves(usable, own, self._policy, self._capacity - size, context.context_limit)
-            reason = own.recent.miss_reason(prompt.run.tokens, self._layout.inherited, prompt.reuse == "blend")
+                limits = context.builder.recipe, self._capacity - size, context.context_limit
+                self.layout.add_moves(
+                    usable, own, partial(MoveLayout[ResidentRun], prompt.run.tokens, self._policy, *limits)
+                )
+            reason = own.recent.miss_reason(prompt.run.tokens, self.layout.inherited, prompt.reuse == "blend")
             self._miss_reason = "not_kept" if reason == "first_request" and not self.keep else reason
-        layout = self._layout
+        layout = self.layout
         self._builds = context.builder.find(layout.builds)
         private = size - layout.inherited - layout.moved + self._policy.max_repairs(layout.moved)
         may_swap = layout.inherited > layout.exact or any(move.is_own for move in layout.moves)
@@ -170,18 +196,18 @@ class PromptJob:
         return self._with_builds(Claim(np.concatenate([no_slots(), *owned]), fresh, size, may_swap))
 
     def _claim_to_resume(self) -> Claim:
-        kv, layout = self._kv, self._layout
+        kv, layout = self._kv, self.layout
         is_lost = kv.lost(Source.BUILD)
-        chunks = dict.fromkeys(part.chunk for part in layout.borrowed if is_lost[part.start : part.stop].any())
-        self._builds = self._context.builder.find({chunk: layout.builds[chunk] for chunk in chunks})
-        if chunks:
+        copies = dict.fromkeys(copy_for(part) for part in layout.borrowed if is_lost[part.start : part.stop].any())
+        self._builds = self._context.builder.find({copy: layout.builds[copy] for copy in copies})
+        if copies:
             # What it has of such a chunk may be an older copy than the pool's, and the two might not fit together.
-            for start, stop, chunk, _ in layout.borrowed:
-                if chunk in chunks:
-                    kv.discard(kv.positions_from(Source.BUILD, start, stop), Source.BUILD)
+            for part in layout.borrowed:
+                if copy_for(part) in copies:
+                    kv.discard(kv.positions_from(Source.BUILD, part.start, part.stop), Source.BUILD)
             kv.truncate(kv.length)
         # Nor might whole chunks fit beside the reply, whose slots are then asked for as its prefill reaches them.
-        size = self._prompt_length if chunks else min(kv.length + DECODE_SLOTS, self._limit)
+        size = self._prompt_length if copies else min(kv.length + DECODE_SLOTS, self._limit)
         survivors = kv.survivors()[1]
         fresh = size - len(kv.written_slots()) - len(survivors) - int(np.count_nonzero(kv.lost(Source.BUILD)))
         if self._computed is None:
@@ -191,44 +217,51 @@ class PromptJob:
     def _with_builds(self, claim: Claim) -> Claim:
         builds = self._builds.values()
         resident = np.concatenate([claim.resident, *(build.slots for build in builds)])
-        fresh = claim.fresh + sum(build.missing for build in builds)
+        fresh = claim.fresh + sum(build.missing for build in builds) + self._scratch
         return claim._replace(resident=resident, fresh=fresh)
 
+    @property
+    def _scratch(self) -> int:
+        return max((build.scratch for build in self._builds.values()), default=0)
+
     def _steps(self) -> Steps:
-        kv, writer = self._kv, self._writer
         yield from self._gather()
         if self._computed is None:
             self._computed = yield from self._plan_prefill()
         self.is_elastic = True
-        # The prompt's literals and repairs, and after a preemption whatever else it has lost.
-        positions = kv.unwritten(kv.length)
-        if writer is None:
-            logits = yield from self._compute(positions)
-            self._keep(self._computed, is_first=True)
-            result: Prefill | Reply = self._copy_out(logits, self._usage(self._computed))
-        else:
-            is_decoding = len(positions) == 1 and kv.length > self._prompt_length
-            yield (work := Work(kv.tokens, kv.slots, positions, writer.sampling, kv, is_decoding))
-            sample = _sampled(work)
-            if kv.length == self._prompt_length:
-                self._keep(self._computed, is_first=True)
-            yield from self._decode(writer, sample)
-            chunk_tokens = self._layout.chunk_tokens(self._computed)
-            result = writer.reply(self._usage(self._computed), self._miss_reason, chunk_tokens)
+        result = yield from self._finish(self._computed)
         self._keep(self._computed, is_first=False)
         return result
 
+    def _finish(self, computed: np.ndarray) -> Generator[Work, None, object]:
+        """Compute the prompt's literals and repairs, and after a preemption whatever else it has lost. Then decode."""
+        kv, writer = self._kv, self._writer
+        positions = kv.unwritten(kv.length)
+        if writer is None:
+            logits = yield from self._compute(positions)
+            self._keep(computed, is_first=True)
+            return self._copy_out(logits, self._usage(computed))
+        yield (work := self._sampling(writer, positions, kv, len(positions) == 1 and kv.length > self._prompt_length))
+        sample = self._sampled(work)
+        if kv.length == self._prompt_length:
+            self._keep(computed, is_first=True)
+        yield from self._decode(writer, sample)
+        return writer.reply(
+            self._usage(computed), self._miss_reason, self.layout.chunk_tokens(computed), self.estimated_kl
+        )
+
     def _gather(self) -> Generator[Work | None, None, None]:
         """Get the KV that is not computed in place: from the swap space, from chunks and from the tiers."""
-        context, kv, layout = self._context, self._kv, self._layout
+        context, kv, layout = self._context, self._kv, self.layout
         kv.swap_in()
-        for chunk, build in self._builds.items():
+        for copy, build in self._builds.items():
             self._store.pool.mark_prefetch_hit(build.slots)
             yield from context.builder.complete(build, kv.lease, is_use=self._computed is None)
             for part in layout.borrowed:
-                if part.chunk == chunk:
+                if copy_for(part) == copy:
                     positions = kv.positions_from(Source.BUILD, part.start, part.stop)
                     kv.place(positions, build.slots[positions - part.start + part.source], Source.BUILD)
+        kv.lease.waive(self._scratch)
         self._builds = {}
         while context.storage and layout.stored:
             stored = layout.stored[0]
@@ -247,9 +280,11 @@ class PromptJob:
 
     def _plan_prefill(self) -> Generator[Work, None, np.ndarray]:
         """Choose the repairs, and return which of the prompt's positions are computed."""
-        kv, layout = self._kv, self._layout
-        yield from self._fill(layout.inherited)  # So that the probe sees the same, whatever was lost or not loaded.
-        repaired = yield from self._choose_repairs(layout)
+        kv, layout = self._kv, self.layout
+        # So that the probe sees the same, whatever was lost or not loaded. No repair can change what is computed here.
+        yield from self._fill(layout.moves[0].start if layout.moves else layout.inherited)
+        repaired, estimated_kl = yield from self._choose_repairs(layout)
+        self._estimated_kl = max(estimated_kl, layout.inherited_kl)
         kv.lease.waive(self._policy.max_repairs(layout.moved) - len(repaired))
         kv.discard(repaired, Source.COMPUTE)
         computed = np.arange(self._prompt_length) >= layout.inherited
@@ -257,23 +292,23 @@ class PromptJob:
         computed[repaired] = True
         return computed
 
-    def _choose_repairs(self, layout: Layout) -> Generator[Work, None, Positions]:
-        """Ask the policy which newly moved positions to recompute, after running a probe if it wants one."""
-        if not layout.moves:
-            return np.empty(0, dtype=POSITION)
-        attention_mass = None
-        if self._policy.needs_probe(layout.moved):
-            tail = np.arange(self._prompt_length - TAIL, self._prompt_length, dtype=POSITION)
-            attention_mass = (yield from self._compute(tail, probe=True)).cpu().numpy().sum(0)
-            self._store.pool.written[self._kv.slots[tail]] = False  # The probe saw no literals, so its KV is void.
-            self._probed = TAIL
-        moved = MovedPrompt(self._prompt.run.tokens, layout.moves, attention_mass, self._moved_values)
-        return self._policy.choose(moved).astype(POSITION)
-
-    def _moved_values(self, layer: int) -> np.ndarray:
-        cache, slots = self._context.runner.kv, self._kv.slots[moved_positions(self._layout.moves)]
-        kv = cache.gather(cache.index(self._store.pool.physical[slots]), slice(layer, layer + 1))
-        return kv[1, 0].float().cpu().numpy()
+    def _choose_repairs(self, layout: Layout) -> Generator[Work, None, tuple[Positions, float]]:
+        """The newly moved positions to recompute, and the estimated KL of the others if the policy measures it."""
+        moves, policy, scale = layout.moves, self._policy, self._context.kl_scale
+        if not moves:
+            return np.empty(0, dtype=POSITION), 0.0
+        gauge, harm = MoveGauge(self._store.pool, self._context.runner.kv, self._kv, moves), None
+        if policy.needs_probe(layout.moved):
+            staleness = yield from gauge.staleness()
+            if policy.keeps_tolerance and not may_pay_for_probe(staleness, self._prompt_length, scale, self._tolerance):
+                self._measured = gauge.computed
+                return moved_positions(moves), 0.0
+            harm = harm_of(staleness, (yield from gauge.attention()), scale)
+        self._measured = gauge.computed
+        repaired = policy.choose(MovedPrompt(self._prompt.run.tokens, moves, self._tolerance, harm, gauge.values))
+        return repaired.astype(POSITION), estimate_kl(
+            moves, harm, repaired
+        ) if harm is not None and policy.keeps_tolerance else 0.0
 
     def _decode(self, writer: ReplyWriter, sample: Sample) -> Generator[Work, None, None]:
         kv = self._kv
@@ -283,12 +318,26 @@ class PromptJob:
                 return
             positions = np.array([kv.length], dtype=POSITION)
             has_slot = kv.append(sample.token)
-            yield (work := Work(kv.tokens, kv.slots, positions, writer.sampling, None if has_slot else kv, True))
-            sample = _sampled(work)
+            yield (work := self._sampling(writer, positions, None if has_slot else kv, True))
+            sample = self._sampled(work)
 
-    def _compute(self, positions: Positions, probe: bool = False) -> Generator[Work, None, torch.Tensor]:
+    def _sampling(
+        self, writer: ReplyWriter, positions: Positions, unbacked: RequestKV | None, is_decoding: bool
+    ) -> Work:
+        wants_logits = len(self.logits) < self.logits_wanted
+        return Work(self._kv.tokens, self._kv.slots, positions, writer.sampling, unbacked, is_decoding, wants_logits)
+
+    def _sampled(self, work: Work) -> Sample:
+        result: Sample | EngineError = work.result
+        if isinstance(result, EngineError):
+            raise result
+        if work.wants_logits:
+            self.logits.append(work.logits)
+        return result
+
+    def _compute(self, positions: Positions) -> Generator[Work, None, torch.Tensor]:
         kv = self._kv
-        yield (work := Work(kv.tokens, kv.slots, positions, kv=kv, wants_logits=not probe, is_probe=probe))
+        yield (work := Work(kv.tokens, kv.slots, positions, kv=kv, wants_logits=True))
         result: torch.Tensor = work.result
         if not result.isfinite().all():  # Checked before anything is kept, or a later request would inherit the NaN.
             raise NotFiniteError
@@ -296,14 +345,14 @@ class PromptJob:
 
     def _usage(self, computed: np.ndarray) -> Usage:
         count, prefilled = self._prompt_length, int(np.count_nonzero(computed))
-        cached, moved = count - prefilled - self._rebuilt, count - prefilled - self._layout.exact
-        return Usage(count, cached, moved, prefilled + self._probed + self._rebuilt)
+        cached, moved = count - prefilled - self._rebuilt, count - prefilled - self.layout.exact
+        return Usage(count, cached, moved, prefilled + self._measured + self._rebuilt)
 
     def _copy_out(self, logits: torch.Tensor, usage: Usage) -> Prefill:
         runner, pool, block_table = self._context.runner, self._store.pool, self._kv.slots[:-1]
         cache = runner.copy_out(pool.physical[block_table], pool.rope_position[block_table])
         input_ids = torch.tensor(self._kv.tokens, dtype=torch.int64, device=runner.device)[None]
-        return Prefill(cache, input_ids, logits.float().clone(), usage)
+        return Prefill(cache, input_ids, logits.float().clone(), usage, self.estimated_kl)
 
     def _keep(self, computed: np.ndarray, *, is_first: bool) -> None:
         """Cache the prompt as soon as it is computed, and the whole sequence at the end."""
@@ -311,10 +360,11 @@ class PromptJob:
             return
         length = self._kv.length
         tokens, slots = self._kv.tokens[:length], self._kv.slots[:length]
-        own, exact = self._store.private(self._prompt.tenant, self._prompt.salt), self._layout.exact_until(length)
+        own, exact = self._store.private(self._prompt.tenant, self._prompt.salt), self.layout.exact_until(length)
         own.exact.insert(tokens[:exact], slots[:exact], is_use=is_first)
         if exact < length:
-            own.blended.insert(tokens, slots, is_use=is_first)
+            own.blended.drop_past(tokens, self._tolerance)
+            own.blended.insert(tokens, slots, is_use=is_first, estimated_kl=self._estimated_kl)
         if is_first:
             own.recent.add(self._prompt.run.tokens, blended=exact < length)
         else:
@@ -324,10 +374,3 @@ class PromptJob:
                 for run in runs:
                     own.history.add(tokens[run], slots[run], repeats[run])
         self._store.enforce_quota(own.exact.quota)
-
-
-def _sampled(work: Work) -> Sample:
-    result: Sample | EngineError = work.result
-    if isinstance(result, EngineError):
-        raise result
-    return result

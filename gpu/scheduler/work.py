@@ -27,6 +27,7 @@ class Work:
     wants_logits: bool = False
     is_probe: bool = False
     result: Any = None  # The sample or its error, the last position's logits, or a probe's attention mass.
+    logits: Any = None  # A copy of the last position's, if it `wants_logits` beside a sample.
 
 
 Steps = Generator[Work | None, None, object]  # Yields work, or None to wait a step; returns the request's result.
@@ -51,6 +52,10 @@ class Job(Protocol):
     @property
     def is_elastic(self) -> bool:
         """Whether it asks before it takes each slot, so that what it was promised may be taken back."""
+
+    @property
+    def is_ready(self) -> bool:
+        """False while it must wait for a job of its tenant that was queued before it."""
 
     def claim(self) -> Claim:
         """Takes nothing, and is valid until anything is evicted."""

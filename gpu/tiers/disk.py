@@ -125,7 +125,8 @@ class DiskTier:
         return [page for _, page in sorted(found, key=lambda entry: (entry[0], -entry[1].start))]
 
     def _size(self, page: Page) -> int:
-        return len(page.tokens) * self._copier.bytes_per_token + _HEADER_BYTES
+        spread = 0 if page.spread is None else 2 * page.spread.nbytes + 128  # In hexadecimal, with its recipe.
+        return len(page.tokens) * self._copier.bytes_per_token + _HEADER_BYTES + spread
 
     def _add_to_index(self, page: Page) -> bool:
         for displaced in self.index.add(page, self._size(page)):

@@ -12,10 +12,12 @@ import xxhash
 from safetensors.torch import save_file
 
 from dedup.identity import digest
+from gpu.kvcache.pool import SPREAD
 from gpu.kvcache.tree import Owner
 from gpu.tiers.pages import Page
 
-FORMAT_VERSION = 1
+# A page has the earliest version that can hold it, so an exact one still serves a release that knows no other.
+EXACT_VERSION, MOVABLE_VERSION = "1", "2"
 CHUNK_DIGITS = 16  # Of the chunk's ID, with which a file's name starts.
 _MAX_HEADER_BYTES = 2**16
 
@@ -40,7 +42,11 @@ def describe_page(path: Path, fingerprint: str) -> Page:
         about = _read_metadata(file, fingerprint)
     try:
         tokens, start = np.array(about["tokens"].split(), dtype=np.int32), int(about["start"])
-        page = Page(Owner(about["scope"], "published"), about["chunk"], start, about["prefix"], tokens)
+        owner, spread = Owner(about["scope"], "published"), None
+        if about["version"] == MOVABLE_VERSION:
+            owner = Owner(about["scope"], "movable", about["recipe"])
+            spread = np.frombuffer(bytes.fromhex(about["spread"]), SPREAD)
+        page = Page(owner, about["chunk"], start, about["prefix"], tokens, spread)
         if file_name(page) == path.name:
             return page
     except (KeyError, ValueError, OverflowError) as error:
@@ -66,8 +72,8 @@ def raw_bytes(tensor: torch.Tensor) -> Any:
 
 
 def _about(fingerprint: str, page: Page) -> dict[str, str]:
-    return {
-        "version": str(FORMAT_VERSION),
+    about = {
+        "version": EXACT_VERSION,
         "fingerprint": fingerprint,
         "scope": page.owner.scope,
         "chunk": page.chunk or "",
@@ -75,6 +81,9 @@ def _about(fingerprint: str, page: Page) -> dict[str, str]:
         "prefix": page.prefix,
         "tokens": " ".join(map(str, page.tokens.tolist())),
     }
+    if page.spread is None:
+        return about
+    return about | {"version": MOVABLE_VERSION, "recipe": page.owner.salt or "", "spread": page.spread.tobytes().hex()}
 
 
 def _checksum(about: dict[str, str], kv: torch.Tensor) -> str:
@@ -91,8 +100,8 @@ def _read_metadata(file: BufferedReader, fingerprint: str) -> dict[str, str]:
         raise BadPageError("it has no header of ours") from error
     if not isinstance(about, dict) or not all(isinstance(value, str) for value in about.values()):
         raise BadPageError("its header is damaged")
-    if (version := about.get("version", "none")) != str(FORMAT_VERSION):
-        raise BadPageError(f"it has format version {version[:8]!a}, and this release reads {FORMAT_VERSION}")
+    if (version := about.get("version", "none")) not in (EXACT_VERSION, MOVABLE_VERSION):
+        raise BadPageError(f"it has format version {version[:8]!a}, and this release reads up to {MOVABLE_VERSION}")
     if about.get("fingerprint") != fingerprint:
         raise BadPageError("it is from another model or configuration")
     return about

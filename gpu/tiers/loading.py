@@ -75,6 +75,8 @@ class Loader:
                     break
                 stop = min(page.start + len(page.tokens), stored.stop)
                 copied = self._copier.load(copy, reached - page.start, self._pool.physical[block_table[reached:stop]])
+                if page.spread is not None:
+                    self._pool.spread[block_table[reached:stop]] = page.spread[reached - page.start : stop - page.start]
                 reached = stop
             while copied and not copied.query():
                 yield None

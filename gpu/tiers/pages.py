@@ -39,6 +39,7 @@ class Page:
     start: int
     prefix: str
     tokens: Tokens
+    spread: np.ndarray | None = None  # Of each token, in a page of a movable copy.
 
     @property
     def sort_key(self) -> bytes:

@@ -72,18 +72,18 @@ class TieredStorage:
             return start
         pages: list[tuple[Page, HostPage | None]] = []
         stop = start
-        for page, copy in (yield from self.fleet.fetch(chunk, tokens, start)):
+        for page, copy in (yield from self.fleet.fetch(owner, chunk, tokens, start)):
             stop = page.start + len(page.tokens)
             pages.append((page, HostPage(copy, np.arange(page.start, stop, dtype=POSITION))))
         return (yield from self.load(Stored(start, stop, pages), block_table)) if stop > start else start
 
     def share(self, owner: Owner, chunk: str, tokens: Tokens, slots: Slots) -> None:
         if self.fleet and owner.scope == PUBLIC:
-            self.fleet.share(chunk, tokens, self._pool.physical[slots])
+            self.fleet.share(owner, chunk, tokens, self._pool.physical[slots], self._spread(owner, slots))
 
     def spill(self, owner: Owner, chunk: str | None, tokens: Tokens, slots: Slots, start: int) -> None:
         """Save a path from `start` on, just before that part leaves the pool."""
-        if owner.kind != "published":  # Its opening is kept once, for everyone.
+        if not owner.holds_chunks:  # Its opening is kept once, for everyone.
             is_own = ~self._pool.shared[slots] | (self._pool.rope_position[slots] != np.arange(len(slots)))
             start = max(start, int(is_own.argmax()) if is_own.any() else len(slots))
         elif chunk not in self._published:
@@ -92,14 +92,14 @@ class TieredStorage:
             self.write(owner, chunk, tokens, slots, start)
             return
         with suppress(torch.OutOfMemoryError):  # The request that needs the room must not fail for a cache's sake.
-            for page in reversed(list(self._lacking(self.host, owner, chunk, tokens, start))):
+            for page in reversed(list(self._lacking(self.host, owner, chunk, tokens, slots, start))):
                 self._hold(page, slots[page.start :][: len(page.tokens)])
 
     def write(self, owner: Owner, chunk: str | None, tokens: Tokens, slots: Slots, start: int = 0) -> bool:
         """Put a resident path on disk, if it may go there. False if the disk is too far behind for all of it."""
         if self.disk is None or not self._may_write(owner):
             return True
-        for page in reversed(list(self._lacking(self.disk.index, owner, chunk, tokens, start))):
+        for page in reversed(list(self._lacking(self.disk.index, owner, chunk, tokens, slots, start))):
             if self.disk.is_behind:
                 return False
             try:
@@ -163,7 +163,12 @@ class TieredStorage:
     def _may_write(self, owner: Owner) -> bool:
         return owner.kind != "blended" and (self._private_on_disk or not owner.is_private)
 
-    def _lacking(self, index: PageIndex, owner: Owner, chunk: str | None, tokens: Tokens, start: int) -> Iterator[Page]:
+    def _spread(self, owner: Owner, slots: Slots) -> np.ndarray | None:
+        return self._pool.spread[slots] if owner.kind == "movable" else None
+
+    def _lacking(
+        self, index: PageIndex, owner: Owner, chunk: str | None, tokens: Tokens, slots: Slots, start: int
+    ) -> Iterator[Page]:
         size = self._copier.page_tokens
         for first, prefix in prefix_digests(owner, tokens, start, size) if start < len(tokens) else ():
             part = tokens[first : first + size]
@@ -171,7 +176,7 @@ class TieredStorage:
             if page and length == len(part):
                 index.touch(page)
             else:
-                yield Page(owner, chunk, first, prefix, part.copy())
+                yield Page(owner, chunk, first, prefix, part.copy(), self._spread(owner, slots[first : first + size]))
 
     def _hold(self, page: Page, slots: Slots) -> None:
         self._drop_shorter(self.host, page, self._release)

@@ -68,8 +68,9 @@ def run(options: argparse.Namespace) -> None:
     names = {chunk.id: chunk.name or "" for chunk in vocabulary.chunks()}
     rows = []
     for chunk_id, name in names.items():
-        started, built = time.perf_counter(), engine.warm(chunk_id)
-        size = terminal.mebibytes(built * engine.stats().bytes_per_token)
+        before, started = engine.stats().kv_bytes, time.perf_counter()
+        built = engine.warm(chunk_id, blend=name == "licence")  # Only the licence is moved.
+        size = terminal.mebibytes(engine.stats().kv_bytes - before)
         rows.append((name, chunk_id[:12], built, f"{time.perf_counter() - started:.2f} s", size))
     out.print(terminal.table(("chunk", "ID", ">tokens built", ">time", ">KV"), rows))
 

@@ -21,6 +21,7 @@ Subcommands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"  
 
 MODEL_HELP = "a Hugging Face name, NAME@REVISION, or a folder"
 POOL_HELP = "the pool's size (default: what fits on a GPU, else 32768)"
+UNCALIBRATED = "This model has no calibration, so blend is cautious and saves little: `dedup calibrate` makes one"
 DEFAULT_DB = "dedup.db"
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -64,6 +65,22 @@ def open_vocabulary(options: argparse.Namespace, create: bool = False) -> Vocabu
 def blocks_beside(db: str | Path) -> Path:
     """Where `dedup vocab build` writes by default, and where a server then looks."""
     return Path(f"{db}.blocks")
+
+
+def calibration_beside(db: str | Path) -> Path:
+    """Where `dedup calibrate` writes by default, and where the commands that blend then look."""
+    return Path(f"{db}.calibration.json")
+
+
+def find_calibration(options: argparse.Namespace) -> Path | None:
+    if options.calibration:
+        return Path(options.calibration).expanduser()
+    return beside if (beside := calibration_beside(options.db or DEFAULT_DB)).exists() else None
+
+
+def add_calibration(parser: argparse.ArgumentParser) -> None:
+    summary = "a file from `dedup calibrate` (default: the one beside the vocabulary, if any)"
+    parser.add_argument("--calibration", metavar="FILE", help=summary)
 
 
 def add_reading(parser: argparse.ArgumentParser) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
@@ -17,12 +18,15 @@ from dedup.hashing import BLOCK, prefix_keys
 from dedup.requests.options import REUSE_MODES
 from service.commands.options import (
     MODEL_HELP,
+    UNCALIBRATED,
     Subcommands,
+    add_calibration,
     add_command,
     add_db,
     add_engine,
     add_reading,
     add_tolerance,
+    find_calibration,
     open_engine,
     open_model,
     open_vocabulary,
@@ -55,6 +59,7 @@ def register(commands: Subcommands) -> None:
     quality.add_argument(
         "--repair", type=float, metavar="SHARE", help="recompute a fixed share of what is moved instead"
     )
+    add_calibration(parser)
     parser.add_argument("--limit", type=positive, metavar="N", help="only the first N requests")
     parser.add_argument("--max-tokens", type=positive, default=1, metavar="N", help="to generate for each (default: 1)")
     parser.add_argument("--json", action="store_true", help="print JSON")
@@ -71,15 +76,14 @@ def run(options: argparse.Namespace) -> None:
         raise DedupError(f"--tolerance and --repair are for blend, and do nothing with --reuse {options.reuse}")
     options.tolerance = DEFAULT_TOLERANCE if options.tolerance is None else options.tolerance
     require_tolerance(options.tolerance)
-    reading, summary = reading_options(options), ReadSummary()
-    records = read_records([options.log], reading, summary)
-    logged = [request for record in records for request in parse_record(record, reading, summary)]
-    require_usable(len(logged), summary, reading)
-    order = time_order(np.array([request.timestamp for request in logged], dtype=np.float64))
-    requests = [logged[number] for number in order[: options.limit]]
+    summary = ReadSummary()
+    requests = read_in_time_order(options, summary)
     with open_vocabulary(options) as vocabulary:
         model, comparison = open_model(options), None
-        engine = open_engine(options, vocabulary, model, tolerance=options.tolerance, repair=options.repair)
+        blending = {"tolerance": options.tolerance, "repair": options.repair, "calibration": find_calibration(options)}
+        engine = open_engine(options, vocabulary, model, **blending)
+        if options.reuse == "blend" and options.repair is None and not engine.is_calibrated:
+            print(UNCALIBRATED, file=sys.stderr)
         if options.compare:
             from service.commands.comparison import Comparison
 
@@ -92,6 +96,16 @@ def run(options: argparse.Namespace) -> None:
         print_report(report)
     terminal.report_encodings(report["encodings"])
     terminal.report_bad_records(report["skipped_count"], report["skipped"])
+
+
+def read_in_time_order(options: argparse.Namespace, summary: ReadSummary) -> list[LoggedRequest]:
+    """The first --limit requests of the log."""
+    reading = reading_options(options)
+    records = read_records([options.log], reading, summary)
+    logged = [request for record in records for request in parse_record(record, reading, summary)]
+    require_usable(len(logged), summary, reading)
+    order = time_order(np.array([request.timestamp for request in logged], dtype=np.float64))
+    return [logged[number] for number in order[: options.limit]]
 
 
 def replay(
@@ -111,7 +125,7 @@ def replay(
     settings, arranged = {"reuse": options.reuse, "max_tokens": options.max_tokens}, 0
     with terminal.progress() as progress:
         for request in progress.track(requests, description=f"replaying ({options.reuse})"):
-            tenant = _tenant(request)
+            tenant = tenant_of(request)
             sent = _arranged(planner, request) if planner else request
             try:
                 replies.append(engine.generate(**sent.arguments(tenant), **settings))
@@ -133,7 +147,7 @@ def replay(
         "tolerance": options.tolerance if options.reuse == "blend" and options.repair is None else None,
         "requests": len(replies),
         "arranged_requests": arranged if planner else None,
-        "tenants": len(set(map(_tenant, served))),
+        "tenants": len(set(map(tenant_of, served))),
         **{field: sum(usage[field] for usage in usages) for field in usages[0]},
         "built_tokens": stats.built_tokens,
         "first_token_seconds": {
@@ -152,7 +166,7 @@ def replay(
     }
 
 
-def _tenant(request: LoggedRequest) -> str:
+def tenant_of(request: LoggedRequest) -> str:
     return _UNNAMED_TENANT if request.is_conversation else request.tenant or _UNNAMED_TENANT
 
 
@@ -161,13 +175,13 @@ def _arranged(planner: Planner, request: LoggedRequest) -> LoggedRequest:
     prompt: Any = request.prompt
     if isinstance(prompt, str) or not prompt or not isinstance(prompt[0], dict):
         return request
-    arrangement = planner.arrange(prompt, tools=request.tools, tenant=_tenant(request))
+    arrangement = planner.arrange(prompt, tools=request.tools, tenant=tenant_of(request))
     return replace(request, prompt=arrangement.messages, tools=arrangement.tools) if arrangement.changed else request
 
 
 def _missed_by_salts(requests: Sequence[LoggedRequest], model: str) -> int:
     """The tokens that would have hit in a tenant's own cache of unlimited size, had no salt narrowed it."""
-    caches = {(_tenant(request), request.salt) for request in requests}
+    caches = {(tenant_of(request), request.salt) for request in requests}
     if len(caches) == len({tenant for tenant, _ in caches}):
         return 0
     encoder, blocks = Planner(Vocabulary(), model).encoder, set()
@@ -175,5 +189,7 @@ def _missed_by_salts(requests: Sequence[LoggedRequest], model: str) -> int:
         tokens = encoder.encode(
             request.prompt, request.tools, _UNNAMED_TENANT, chat_template_kwargs=request.chat_template_kwargs
         )
-        blocks |= {(_tenant(request), key, request.salt) for key in prefix_keys(tokens, 0)[BLOCK - 1 :: BLOCK].tolist()}
+        blocks |= {
+            (tenant_of(request), key, request.salt) for key in prefix_keys(tokens, 0)[BLOCK - 1 :: BLOCK].tolist()
+        }
     return (len(blocks) - len({block[:2] for block in blocks})) * BLOCK

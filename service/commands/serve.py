@@ -14,12 +14,15 @@ from dedup import DedupError, ShortChunkWarning, Vocabulary
 from service.commands.options import (
     MODEL_HELP,
     POOL_HELP,
+    UNCALIBRATED,
     Subcommands,
+    add_calibration,
     add_command,
     add_db,
     add_reproducible,
     add_tolerance,
     blocks_beside,
+    find_calibration,
     open_engine,
     open_model,
     positive,
@@ -35,7 +38,7 @@ if TYPE_CHECKING:
 MAX_STALL = 2.5  # How much longer one tenant's prefill may make another's wait between tokens.
 _ENGINE_FLAGS = (
     *("kv_tokens", "seats", "host_tokens", "disk", "speculation"),
-    *("device", "dtype", "reproducible", "tolerance"),
+    *("device", "dtype", "reproducible", "tolerance", "calibration", "spot_checks"),
 )
 _FOR_AN_ENGINE = (
     *(flag for flag in _ENGINE_FLAGS if flag != "kv_tokens"),
@@ -82,6 +85,10 @@ def register(commands: Subcommands) -> None:
     parser.add_argument("--dtype", help="float32, bfloat16 or float16 (default: bfloat16 on CUDA, else float32)")
     add_reproducible(parser, default=None)
     add_tolerance(parser)
+    add_calibration(parser)
+    parser.add_argument(
+        "--spot-checks", type=float, metavar="SHARE", help="of blended requests, also computed in full (default: 0)"
+    )
     parser.add_argument("--config", metavar="FILE", help="settings and tenants' policies, in TOML")
     parser.set_defaults(run=run)
 
@@ -144,8 +151,12 @@ def _engine(settings: "Settings", vocabulary: Vocabulary, stack: ExitStack) -> "
     tiers = Tiers(
         disk=disk or None, fleet=fleet, **settings.model_dump(include={"host_tokens", "disk_bytes", "private_on_disk"})
     )
-    passed_on = settings.model_dump(include={"tolerance", "cuda_graphs", "speculation", "seats"})
-    return open_engine(chosen, vocabulary, model, max_stall=MAX_STALL, tiers=tiers, **passed_on)
+    passed_on = settings.model_dump(include={"tolerance", "spot_checks", "cuda_graphs", "speculation", "seats"})
+    passed_on["calibration"] = find_calibration(chosen)
+    engine = open_engine(chosen, vocabulary, model, max_stall=MAX_STALL, tiers=tiers, **passed_on)
+    if not engine.is_calibrated and any("blend" in p.reuse for p in (settings.defaults, *settings.tenants.values())):
+        print(UNCALIBRATED, file=sys.stderr)
+    return engine
 
 
 def _refuse_foreign_blocks(settings: "Settings") -> None:

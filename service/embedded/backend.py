@@ -83,6 +83,16 @@ class EmbeddedBackend(Backend):
     def kv_stats(self) -> tuple[Json, dict[str, int]]:
         return asdict(self._engine.stats()), self._engine.tenant_tokens()
 
+    def blend_stats(self) -> Json:
+        settings = self._state.settings
+        tenants = [
+            {"name": tenant, "checks": count, "measured_kl": total_kl / count, "tolerance": tolerance}
+            for tenant, (count, total_kl, tolerance) in self._engine.spot_checks().items()
+            if count
+        ]
+        chosen = settings.model_dump(include={"tolerance", "spot_checks"})
+        return {**chosen, "is_calibrated": self._engine.is_calibrated, "tenants": tenants}
+
     def kv_metrics(self) -> Iterable[Metric]:
         return engine_metrics(self._engine)
 

@@ -125,6 +125,7 @@ class Generation:
             "json_schema": constraint_of(parsed),
             "keep_special": self._syntax.markers(parsed),
             "reuse": self._reuse,
+            "tolerance": parsed.tolerance,
             "salt": self._salt,
             "keep": self._caller.policy.retention_seconds != 0,
             "profile": self._caller.policy.profile,
@@ -153,6 +154,8 @@ class Generation:
         self._state.metrics.record(self._caller.tenant, reply.usage, len(reply.tokens), reply.first_token_seconds)
         self._state.metrics.chunk_tokens.update(reply.chunk_tokens)
         finish = Finish(reply.finish_reason, reply.stop_string, len(reply.tokens), reply.usage, reply.miss_reason)
+        if self._reuse == "blend":
+            finish = replace(finish, estimated_kl=reply.estimated_kl)
         if key and self._permit:
             kept = deltas if self._parsed.logprobs else [TextDelta(reply.text)]
             self._replies.put(self._permit, key, CachedReply(kept, finish, request.prompt_end))

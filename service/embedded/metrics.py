@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, SummaryMetricFamily
 
 from gpu import Engine
 
@@ -29,3 +29,14 @@ def engine_metrics(engine: Engine) -> Iterator[Metric]:
     prefetched.add_metric(["useful"], pool.useful_prefetched_tokens)
     prefetched.add_metric(["wasted"], pool.wasted_prefetched_tokens)
     yield prefetched
+    yield from _blend_metrics(engine)
+
+
+def _blend_metrics(engine: Engine) -> Iterator[Metric]:
+    yield GaugeMetricFamily("dedup_blend_calibrated", "1 if the model has a calibration.", engine.is_calibrated)
+    measured = SummaryMetricFamily("dedup_blend_measured_kl", "From a full prefill, in spot checks.", labels=["tenant"])
+    held_to = GaugeMetricFamily("dedup_blend_tolerance", "After tightening. 0 means exact.", labels=["tenant"])
+    for tenant, (checks, total_kl, tolerance) in engine.spot_checks().items():
+        measured.add_metric([tenant], checks, total_kl)
+        held_to.add_metric([tenant], tolerance)
+    yield from (measured, held_to)

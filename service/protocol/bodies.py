@@ -53,6 +53,7 @@ class RequestBody(BodyPart):
 
     model: str = Field("", description="Any name is served by the one model.")
     reuse: Reuse | None = Field(None, description="Within what the tenant is allowed.")
+    tolerance: float | None = Field(None, gt=0, le=1, description="For blend. It counts if it is below the server's.")
     user: str | None = Field(None, description="Narrows the caller's private cache.")
     prompt_cache_key: str | None = Field(None, description="Narrows the caller's private cache.")
     cache_salt: str | None = Field(None, description="Narrows the caller's private cache.")

@@ -35,6 +35,7 @@ def conversation_request(
         sampling,
         tools,
         reuse=body.reuse,
+        tolerance=body.tolerance,
         stream=body.stream,
         chat_template_kwargs=chat.chat_template_kwargs,
         ignored=ignored_names(type(body), raw, chat.provider_tools),

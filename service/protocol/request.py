@@ -37,6 +37,7 @@ class GenerationRequest:
     tools: Tools = field(default_factory=Tools)
     reply_schema: Json | None = None
     reuse: Reuse | None = None
+    tolerance: float | None = None
     choices_per_prompt: int = 1
     logprobs: bool = False
     stream: bool = False

@@ -41,6 +41,9 @@ class ReuseReport(BaseModel):
     computed_tokens: int = Field(description="Prompt tokens put through the model.")
     miss_reason: MissReason | None = Field(description="Why the cache hit ended where it did.")
     replayed: bool = Field(description="The reply came from the reply cache.")
+    estimated_kl: float | None = Field(
+        None, description="From a full prefill, per token. Absent unless reuse is blend."
+    )
     ignored: list[str] = Field([], description="The request's fields and tools that had no effect. Absent if none.")
     arranged: ArrangingReport | None = Field(None, description="Absent unless arranging is on.")
 
@@ -78,6 +81,7 @@ class Finish:
     usage: TokenUsage
     miss_reason: MissReason | None
     replayed: bool = False  # It came from the reply cache.
+    estimated_kl: float | None = None  # Under blend.
 
 
 @dataclass
@@ -164,6 +168,7 @@ class Transcript:
             "computed_tokens": sum(finish.usage.computed_tokens for finish in finishes),
             "miss_reason": next((finish.miss_reason for finish in firsts if finish.miss_reason), None),
             "replayed": all(finish.replayed for finish in finishes),
+            "estimated_kl": max((f.estimated_kl for f in finishes if f.estimated_kl is not None), default=None),
             "ignored": self._request.ignored,
             "arranged": self._request.arranged,
         }

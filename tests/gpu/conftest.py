@@ -44,7 +44,7 @@ def spilling(new_engine, tmp_path):
 
     def make(place, tiers=None, **settings):
         chosen = {"host_tokens": 4096} if place == "host" else {"disk": tmp_path / "kv", "private_on_disk": True}
-        engine = new_engine(kv_tokens=POOL, tiers=Tiers(**chosen | (tiers or {})), **settings)
+        engine = new_engine(tiers=Tiers(**chosen | (tiers or {})), **{"kv_tokens": POOL} | settings)
         always_load_from_tiers(engine)
         return engine
 

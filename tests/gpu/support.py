@@ -1,13 +1,17 @@
 """Tiny random models, and engines whose free slots hold NaN."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from gpu import Engine
-from tests.support import ID_COUNT, numerals
+from tests.support import HEADER, ID_COUNT, numerals
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+SCALE = 0.01  # At the default tolerance, a tiny model then has some of its moved tokens repaired.
+LEADS = list(b"Dr. "), list(b'{"na')  # What stands in for them under a tokenizer of numerals.
 TINY = {
     "vocab_size": ID_COUNT,
     "hidden_size": 64,
@@ -30,8 +34,16 @@ def tiny_model(model_type="llama", **changes):
     return AutoModelForCausalLM.from_config(config, attn_implementation="eager").to(DEVICE).eval()
 
 
-def engine_of(model, vocabulary=None, **settings):
+def with_scale(engine, scale=SCALE):
+    """As if its model were calibrated."""
+    engine._core.context = replace(engine._core.context, kl_scale=scale)
+    return engine
+
+
+def engine_of(model, vocabulary=None, scale=SCALE, **settings):
     engine = Engine(model, vocabulary, **{"tokenizer": numerals(), "kv_tokens": 2048, **settings})
+    if scale:
+        with_scale(engine, scale)
     poison_free_slots(engine)
     return engine
 
@@ -74,6 +86,27 @@ def check_idle(engine):
 @torch.no_grad()
 def stock_logits(model, tokens):
     return model(torch.tensor([list(tokens)], device=model.device)).logits[0]
+
+
+@torch.no_grad()
+def stock_movable(model, document, start):
+    """The stock model's mean cache of `document` at `start`, and those behind each lead, which it is the mean of."""
+    caches = []
+    for lead in LEADS:
+        tokens, cache = [*HEADER, *lead, *document], DynamicCache()
+        positions = torch.arange(len(tokens), device=DEVICE) + start - len(HEADER) - len(lead)
+        model(torch.tensor([tokens], device=DEVICE), position_ids=positions[None], past_key_values=cache)
+        caches.append(cache)
+    mean = DynamicCache()
+    for number, (one, other) in enumerate(zip(*(cache.layers for cache in caches), strict=True)):
+        keys, values = ((getattr(one, n) + getattr(other, n))[:, :, -len(document) :] / 2 for n in ("keys", "values"))
+        mean.update(keys, values, number)
+    return mean, caches
+
+
+def head_cost(length):
+    """The tokens computed to build the movable copy of a short text."""
+    return sum(len(HEADER) + len(lead) + length for lead in LEADS)
 
 
 def assert_close(actual, expected, tolerance=1e-4):

@@ -6,6 +6,7 @@ import torch
 
 from dedup import Planner, Vocabulary
 from tests.gpu.support import engine_of, stock_logits, tiny_model
+from tests.service.support import calibrate
 from tests.support import ids, text
 
 DOCUMENT = ids(1, 200)
@@ -16,6 +17,7 @@ BYTES_PER_TOKEN = 2 * 2 * 2 * 16 * 4
 @pytest.fixture
 def replay(dedup, tiny_folder):
     Vocabulary("dedup.db").publish(text(DOCUMENT))
+    calibrate(tiny_folder, "dedup.db.calibration.json")
     rows = [
         {"timestamp": 3, "tenant": "a", "prompt": text(FIRST + ids(4, 20))},
         {"timestamp": 1, "tenant": "a", "prompt": text(FIRST)},
@@ -30,7 +32,7 @@ def replay(dedup, tiny_folder):
 
 @pytest.mark.parametrize(
     ("reuse", "computed", "built", "kv_tokens"),
-    [("off", 725, 0, 270), ("exact", 250 + 3 + 20, 202, 475), ("blend", 112 + 3 + 20, 202, 305)],
+    [("off", 725, 0, 270), ("exact", 250 + 3 + 20, 202, 475), ("blend", 112 + 3 + 20, 412 + 202, 507)],
 )
 def test_the_report_counts_work_and_memory(replay, reuse, computed, built, kv_tokens):
     report = json.loads(replay("--json", *(["--repair", "0.15"] if reuse == "blend" else ["--reuse", reuse])))

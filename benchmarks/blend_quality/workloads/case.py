@@ -28,13 +28,14 @@ class Workload:
     task: str | None = None  # The name of `score`.
     score: Callable[[str, str], float] = lambda reply, answer: float(reply.strip() == answer.strip())
     stop: Sequence[str] = ()
+    name: str = "cases"
 
 
 @dataclass(frozen=True)
 class Source:
     data: Path
     tokenizer: Any
-    is_tuning: bool  # The repair rule was fitted on this split. Figures are reported from the other.
+    is_tuning: bool  # The repair rule was chosen on this split. Figures are reported from the other.
 
     def chat(self, user: str, reply_start: str = "") -> list[int]:
         messages = [{"role": "user", "content": user}]
@@ -47,3 +48,7 @@ def published(texts: Iterable[str]) -> Vocabulary:
     with warnings.catch_warnings(action="ignore", category=ShortChunkWarning):
         vocabulary.publish_many(texts)
     return vocabulary
+
+
+def starts_right(reply: str, answer: str) -> float:
+    return float(reply.strip(' "`$').startswith(answer))

@@ -2,7 +2,7 @@
 
 import random
 
-from benchmarks.blend_quality.workloads.case import PROMPTS, Case, Source, Workload, published
+from benchmarks.blend_quality.workloads.case import PROMPTS, Case, Source, Workload, published, starts_right
 
 _NAMES = {
     "She": ("Alice", "Clara", "Elena", "Grace", "Irene", "Karen", "Maria", "Nadia", "Paula", "Sofia"),
@@ -43,8 +43,4 @@ def private_facts(source: Source) -> Workload:
         text = f"{other} works next door. Our new {job} is {name}.\n\n{notice}\n\nWho {duty}: {choice}?"
         prompt = source.chat(text, f"The one who {duty} is")
         cases.append(Case(str(number), str(number), prompt, answer=name))
-    return Workload(cases, published(notices.values()), "right name", _names_first, [".", ",", "\n"])
-
-
-def _names_first(reply: str, answer: str) -> float:
-    return float(reply.strip(' "').startswith(answer))
+    return Workload(cases, published(notices.values()), "right name", starts_right, [".", ",", "\n"])

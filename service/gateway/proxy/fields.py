@@ -19,7 +19,7 @@ WITHHELD = frozenset(
     | {"request_id", "rid", "session_id", "session_params"}  # Its tables of requests.
     | {"priority", "data_parallel_rank", "routed_dp_rank"}  # Its queues.
     | {"custom_labels"}  # Its metrics.
-    | {"reuse", "arrange"}  # Ours.
+    | {"reuse", "tolerance", "arrange"}  # Ours.
 )
 REFUSED = {
     "input_ids": "it would replace the prompt: send token IDs as the prompt of /v1/completions",

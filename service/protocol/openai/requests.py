@@ -159,6 +159,7 @@ def parse_completion(raw: Json) -> GenerationRequest:
         prompts,
         body.completion_sampling(body.max_tokens, body.logprobs),
         reuse=body.reuse,
+        tolerance=body.tolerance,
         choices_per_prompt=body.n,
         logprobs=body.logprobs is not None,
         stream=body.stream,

@@ -3,52 +3,65 @@
 import numpy as np
 import pytest
 
-from dedup.blend.repair import MovedSpan, estimate_kl, within_tolerance, worst
+from dedup.blend.repair import MovedSpan, estimate_kl, harm_of, within_tolerance, worst
 from dedup.blend.repeats import first_sightings, repeat_mask
+from dedup.blend.rules import TAIL
+from dedup.blend.samples import sample_passes, staleness_of
 from tests.support import ids
 
 DOCUMENT, QUESTION = ids(1, 200), ids(2, 40)
-EVEN = np.ones(1000)
 
 
-def move(start, stop, is_own=False, repeats=False, seen_from=None):
-    return MovedSpan(start, stop, seen_from or start, is_own, np.full(stop - start, repeats))
+def move(start, stop, *sampled):
+    return MovedSpan(start, stop, False, sampled)
 
 
-def test_repair_goes_to_the_start_of_a_move_that_is_read_and_to_any_token_that_is_read_much():
-    attention, moves = np.full(1000, 0.01), [move(100, 500), move(600, 1000)]
-    attention[600:], attention[900] = 1, 1000
-    assert sorted(worst(moves, estimate_kl(moves, attention), 41)) == [*range(600, 640), 900]
+def test_repair_goes_to_the_tokens_that_are_both_stale_and_read():
+    staleness, attention = np.full(400, 0.01), np.full(400, 0.001)
+    staleness[[3, 5]], attention[[5, 7]] = 0.2, 0.01
+    assert worst([move(100, 500)], harm_of(staleness, attention, 1), 3).tolist() == [105, 103, 107]
 
 
-def test_the_estimated_kl_follows_what_a_move_has_not_seen():
-    def kl(*given, **kind):
-        return estimate_kl([move(*given, **kind)], EVEN).sum()
-
-    assert kl(500, 700, repeats=True) > 3 * kl(500, 700) > 9 * kl(500, 700, is_own=True)
-    assert kl(500, 700) > 3 * kl(50, 250)
-    assert kl(500, 700) > 5 * kl(500, 700, seen_from=100)
-    assert kl(500, 700, is_own=True, repeats=True) == pytest.approx(kl(500, 700, repeats=True), rel=0.05)
-
-
-def test_deep_in_a_published_chunk_only_repeats_add_much_kl():
-    plain, repeating = (estimate_kl([move(200, 1000, repeats=repeats)], EVEN) for repeats in (False, True))
-    assert plain[610] < plain[590] / 9
-    assert repeating[610] == pytest.approx(repeating[590], rel=0.1)
+def test_the_estimate_grows_with_the_scale_and_with_the_square_of_what_is_left():
+    moves, nothing = [move(0, 100)], np.empty(0)
+    harm, doubled = (harm_of(np.full(100, 0.04), np.full(100, 0.0025), scale) for scale in (1, 2))
+    assert estimate_kl(moves, harm, nothing) == pytest.approx(1)
+    assert estimate_kl(moves, doubled, nothing) == pytest.approx(2)
+    assert estimate_kl(moves, harm, np.arange(50)) == pytest.approx(0.25)
 
 
 def test_the_fewest_tokens_that_meet_the_tolerance_are_repaired():
-    kl, moves = np.random.default_rng(0).random(300) ** 4 / 100, [move(10, 110), move(200, 400)]
-    chosen = within_tolerance(moves, kl, 0.1)
-    assert sorted(worst(moves, kl, len(chosen))) == chosen.tolist()
-    mildest = np.sort(kl)
-    assert mildest[: 300 - len(chosen)].sum() <= 0.1 < mildest[: 301 - len(chosen)].sum()
-    assert not len(within_tolerance(moves, kl, 1))
+    harm, moves = np.random.default_rng(0).random(300) ** 4 / 100, [move(10, 110), move(200, 400)]
+    chosen = within_tolerance(moves, harm, 0.02)
+    assert sorted(worst(moves, harm, len(chosen))) == chosen.tolist()
+    assert estimate_kl(moves, harm, chosen) <= 0.02 < estimate_kl(moves, harm, worst(moves, harm, len(chosen) - 1))
+    assert not len(within_tolerance(moves, harm, 1))
 
 
-def test_a_move_that_is_nearly_all_repaired_is_computed_whole():
-    kl = np.concatenate([np.ones(75), np.zeros(25), np.ones(65), np.zeros(35)])
-    assert within_tolerance([move(0, 100), move(100, 200)], kl, 0.5).tolist() == list(range(165))
+def test_a_token_whose_harm_is_unknown_is_repaired():
+    assert within_tolerance([move(0, 4)], np.array([0, np.nan, 0, 0]), 1).tolist() == [1]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_stretch_is_sampled_from_end_to_end_in_passes_that_fit(seed):
+    random, moves, at = np.random.default_rng(seed), [], 0
+    for _ in range(6):
+        start = at + random.choice([0, 3, 50])
+        moves.append(move(start, at := start + random.choice([32, 33, 100, 5000]), range(start, at)))
+    is_literal = np.ones(at, dtype=np.bool_)
+    for each in moves:
+        is_literal[each.start : each.stop] = False
+    passes = list(sample_passes(moves, is_literal))
+    assert all(len(positions) <= TAIL and (np.diff(positions) > 0).all() for positions in passes)
+    for each in moves:
+        needed = {each.start, each.stop - 1, *([each.start - 1] if each.start and is_literal[each.start - 1] else [])}
+        assert any(needed <= set(positions.tolist()) for positions in passes)
+
+
+def test_samples_replace_the_spread_within_their_own_stretch_alone():
+    moves = [move(10, 14, range(10, 13)), move(20, 23, range(21, 23))]
+    staleness = staleness_of(moves, np.full(7, 9.0), np.array([10, 12, 22]), np.array([4.0, 2.0, 1.0]))
+    assert staleness.tolist() == [4, 3, 2, 9, 9, 1, 1]
 
 
 def test_the_repeat_mask_agrees_with_a_plain_search():

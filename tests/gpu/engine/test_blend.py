@@ -3,11 +3,9 @@ import pytest
 import torch
 from transformers import DynamicCache
 
-from dedup.blend.repair import MovedSpan, estimate_kl, worst
-from dedup.blend.repeats import first_sightings
 from gpu import Usage
-from tests.gpu.support import DEVICE, assert_close, check_reply, stock_logits
-from tests.support import HEADER, ids, text
+from tests.gpu.support import DEVICE, assert_close, check_reply, head_cost, stock_logits, stock_movable
+from tests.support import ids, text
 
 DOCUMENT, QUESTION = ids(1, 200), ids(2, 40)
 
@@ -50,25 +48,32 @@ def test_usage_counts_the_probe_and_the_repairs(vocabulary, engine):
     assert usage == Usage(prompt_tokens=265, cached_tokens=170, moved_tokens=170, computed_tokens=25 + 30 + 40 + 32)
 
 
-def test_without_repair_the_result_is_stock_attention_over_the_chunk_built_alone(model, vocabulary, new_engine):
+def test_without_repair_the_result_is_stock_attention_over_the_mean_of_the_chunks_builds(model, vocabulary, new_engine):
     vocabulary.publish(text(DOCUMENT))
     state = new_engine(repair=0).prefill([*ids(3, 25), *DOCUMENT[50:], *QUESTION], tenant="a", reuse="blend")
     pieces = [
         (stock_cache(model, ids(3, 25)), slice(None)),
-        (stock_cache(model, HEADER + DOCUMENT, -27), slice(52, None)),
+        (stock_movable(model, DOCUMENT, -25)[0], slice(50, None)),
     ]
     assert_close(state.logits, stock_continuation(model, pieces, QUESTION, 175).logits[0, -1], 2e-4)
 
 
-def test_the_repairs_follow_the_attention_that_the_stock_model_pays(model, vocabulary, engine):
+def test_the_repairs_follow_the_stock_models_attention_times_the_spread_of_its_builds(model, vocabulary, engine):
     vocabulary.publish(text(DOCUMENT))
-    state = engine.prefill(prompt := [*ids(3, 25), *DOCUMENT, *QUESTION], tenant="a", reuse="blend")
-    built = stock_cache(model, HEADER + DOCUMENT, 23)
-    probe = stock_continuation(model, [(built, slice(2, None))], QUESTION[8:], 233)
-    attended = np.pad(sum(layer[0].sum((0, 1)) for layer in probe.attentions).cpu().numpy(), (25, 0))
-    moves = [MovedSpan(25, 225, 25, False, first_sightings(np.array(prompt))[25:225] < 25)]
-    change = (state.cache.layers[1].values[0, :, 25:225] - built.layers[1].values[0, :, 2:]).abs().amax((0, 2))
-    assert ((change > 1e-3).nonzero().flatten() + 25).tolist() == sorted(worst(moves, estimate_kl(moves, attended), 30))
+    state = engine.prefill([*ids(3, 25), *DOCUMENT, *QUESTION], tenant="a", reuse="blend")
+    mean, builds = stock_movable(model, DOCUMENT, 25)
+    probe = stock_continuation(
+        model, [(stock_cache(model, ids(3, 25)), slice(None)), (mean, slice(None))], QUESTION[8:], 233
+    )
+    attended = sum(layer[0].sum((0, 1)) for layer in probe.attentions)[25:225]
+    spread = sum(
+        (getattr(one, name)[0, :, -200:] - getattr(both, name)[0]).square().sum((0, 2))
+        / getattr(both, name)[0].square().sum((0, 2))
+        for one, both in zip(builds[0].layers, mean.layers, strict=True)
+        for name in ("keys", "values")
+    )
+    change = (state.cache.layers[1].values[0, :, 25:225] - mean.layers[1].values[0]).abs().amax((0, 2))
+    assert (change > 1e-3).nonzero().flatten().tolist() == sorted((attended * spread).topk(30).indices.tolist())
 
 
 def test_more_repair_comes_closer_to_a_full_prefill(model, vocabulary, new_engine):
@@ -89,7 +94,7 @@ def test_eight_tenants_at_eight_offsets_hold_one_copy_and_their_repairs(vocabula
     for tenant, offset in enumerate(offsets):
         blend(engine, [*ids(tenant + 10, offset), *DOCUMENT, *QUESTION], str(tenant))
     stats = engine.stats()
-    assert stats.built_tokens == 202
+    assert stats.built_tokens == head_cost(200)
     assert stats.cached_tokens == 202 + sum(offset + 30 + 40 for offset in offsets)
 
 
@@ -97,7 +102,7 @@ def test_one_chunk_serves_two_places_in_one_prompt(model, vocabulary, new_engine
     vocabulary.publish(text(DOCUMENT))
     prompt = [7, *DOCUMENT, 8, *DOCUMENT, *QUESTION]
     engine = new_engine()
-    assert (blend(engine, prompt).usage.moved_tokens, engine.stats().built_tokens) == (340, 202)
+    assert (blend(engine, prompt).usage.moved_tokens, engine.stats().built_tokens) == (340, head_cost(200))
     check_reply(model, prompt, blend(new_engine(repair=1), prompt, max_tokens=3))
 
 
@@ -149,25 +154,26 @@ def test_history_dies_with_its_slots_and_what_is_left_still_serves(new_engine):
 def test_a_move_that_cannot_fit_is_literal_whatever_is_resident(model, vocabulary, new_engine):
     long = vocabulary.publish(text(ids(8, 400)))
     prompt = [7, *ids(8, 400)[300:], *QUESTION]
-    engine = new_engine(kv_tokens=457)  # One short of the chunk, 15 repairs and 41 literals.
+    engine = new_engine(kv_tokens=977)  # One short of the chunk, 520 to build its head, 15 repairs and 41 literals.
     engine.warm(long)
     reply = blend(engine, prompt)
     assert reply.usage == Usage(141, 0, 0, 141)
     check_reply(model, prompt, reply)
-    assert blend(new_engine(kv_tokens=458), prompt).usage.moved_tokens == 85
+    assert blend(new_engine(kv_tokens=978), prompt).usage.moved_tokens == 85
 
 
 def test_one_off_traffic_does_not_flush_documents(vocabulary, new_engine):
     documents = [ids(seed, 70) for seed in range(10)]
-    engine, random = new_engine(kv_tokens=2400), np.random.default_rng(0)
-    engine.warm(vocabulary.publish_many(map(text, documents)))
+    engine, random = new_engine(kv_tokens=3200), np.random.default_rng(0)
+    engine.warm(vocabulary.publish_many(map(text, documents)), blend=True)
+    built = engine.stats().built_tokens
     reused = []
     for turn in range(150):
         chosen = [token for number in random.permutation(10)[:3] for token in documents[number]]
         reused.append(blend(engine, [*ids(100 + turn, 5), *chosen, *ids(turn + 11, 32)]).usage.cached_tokens)
         engine.generate(ids(1000 + turn, 150), tenant="flood", max_tokens=1)
     assert sum(reused[-50:]) >= 0.98 * sum(reused[:50])
-    assert engine.stats().built_tokens == 2 + 10 * 70
+    assert engine.stats().built_tokens == built
 
 
 def test_a_flooding_tenant_evicts_its_own_blocks_and_not_a_quiet_tenants(new_engine):

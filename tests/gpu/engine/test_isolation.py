@@ -31,7 +31,7 @@ def test_a_shared_block_knows_nothing_of_the_request_that_caused_it(vocabulary, 
         engine = new_engine()
         ask(engine, [*secret, *DOCUMENT, *QUESTION], "a")
         store = engine._store
-        physical_slots = torch.from_numpy(store.pool.physical[store.published("public").slots()])
+        physical_slots = torch.from_numpy(store.pool.physical[store.published("public", is_movable=True).slots()])
         stored = [tensor[:, physical_slots] for tensor in engine._core.runner.kv.views()]
         outcomes.append((*stored, engine.prefill(MOVED, tenant="b", reuse="blend").logits))
     assert outcomes[0][0].shape[1] == 152
@@ -95,7 +95,7 @@ def test_removing_a_chunk_returns_its_memory_and_cuts_the_paths_that_use_it(mode
     for tenant, prompt in prompts.items():
         ask(engine, prompt, tenant)
     vocabulary.remove(gone)
-    assert engine.stats().cached_tokens == 82 + 30  # The start that the other chunk shares, and a's own start.
+    assert engine.stats().cached_tokens == 2 * 82 + 30  # Both copies of the other chunk's start, and a's own.
     assert ask(engine, prompts["a"], "a").usage.moved_tokens == 80
     check_reply(model, prompts["b"], ask(engine, prompts["b"], "b"))
 

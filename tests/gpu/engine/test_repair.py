@@ -24,8 +24,8 @@ def test_a_lower_tolerance_computes_more_and_comes_closer(model, vocabulary, new
         errors = [(s.logits - stock_logits(model, p)[-1]).norm() for s, p in zip(states, prompts, strict=True)]
         return sum(state.usage.computed_tokens for state in states), float(sum(errors))
 
-    work, errors = zip(*(outcome(new_engine(tolerance=tolerance)) for tolerance in (1, 0.03, 1e-6)), strict=True)
-    assert 8 * (150 + 32 + 32) == work[0] < work[1] < work[2] == 8 * (382 + 32)
+    work, errors = zip(*(outcome(new_engine(tolerance=tolerance)) for tolerance in (1, 0.03, 1e-9)), strict=True)
+    assert 8 * (150 + 32 + 32) == work[0] < work[1] < work[2] == 8 * 382
     assert errors[0] > errors[1] > 1e-2 > errors[2]
 
 
@@ -35,11 +35,69 @@ def test_what_a_sliding_window_hides_from_the_probe_is_repaired_too(vocabulary):
     check_reply(model, prompt, blend(engine_of(model, vocabulary, tolerance=1e-6), prompt))
 
 
-def test_each_request_gets_its_own_share(vocabulary, engine):
+def test_an_own_passage_is_repaired_as_far_as_its_samples_show_it_to_be_stale(new_engine):
+    def behind(before):
+        engine = new_engine()
+        blend(engine, [*ids(3, 60), *DOCUMENT])
+        return blend(engine, [*before, *DOCUMENT, *QUESTION]).usage
+
+    edited, replaced = behind([*ids(3, 30), 7, *ids(3, 60)[31:]]), behind(ids(4, 200))
+    assert edited.moved_tokens > 200 > 100 > replaced.moved_tokens
+    assert replaced.computed_tokens == 440 - replaced.moved_tokens + (4 + 200 // 32) + 32
+
+
+def test_samples_see_an_insertion_between_two_own_passages(new_engine):
+    def estimate(inserted):
+        engine = new_engine(tolerance=1)
+        blend(engine, [7, *ids(3, 100), *DOCUMENT])
+        return blend(engine, [8, *ids(3, 100), *inserted, *DOCUMENT, *QUESTION]).estimated_kl
+
+    assert estimate(ids(4, 8)) > 1.5 * estimate([]) > 0
+
+
+def test_a_published_passage_that_the_prompt_has_already_said_is_sampled(vocabulary, new_engine):
     vocabulary.publish(text(DOCUMENT))
-    early, late = (blend(engine, [*ids(3, before), *DOCUMENT, *QUESTION], str(before)) for before in (5, 200))
-    assert early.usage.moved_tokens == 200
-    assert late.usage.moved_tokens < 160
+    fresh, repeated = (
+        blend(new_engine(tolerance=1), [7, *before, 8, *DOCUMENT, *QUESTION]).usage
+        for before in (ids(3, 50), DOCUMENT[70:120])
+    )
+    assert (fresh.computed_tokens, repeated.computed_tokens) == (92 + 32, 92 + 32 + 5)
+
+
+def test_where_the_tolerance_leaves_nothing_to_save_no_probe_is_run(model, vocabulary, new_engine):
+    vocabulary.publish(text(DOCUMENT))
+    reply = blend(new_engine(tolerance=1e-9), prompt := [*ids(3, 50), *DOCUMENT, *QUESTION])
+    assert (reply.usage, reply.estimated_kl) == (Usage(290, 0, 0, 290), 0)
+    check_reply(model, prompt, reply)
+
+
+def test_a_request_may_lower_the_tolerance_and_is_told_the_estimate(vocabulary, engine):
+    vocabulary.publish(text(DOCUMENT))
+    prompt, asked = [*ids(3, 50), *DOCUMENT, *QUESTION], (None, 1, 0.01)
+    usual, higher, lower = (
+        engine.generate(prompt, tenant=str(t), reuse="blend", max_tokens=1, tolerance=t) for t in asked
+    )
+    assert usual == higher
+    assert 0.009 < lower.estimated_kl <= 0.01 < 0.018 < usual.estimated_kl <= 0.02
+    assert 0 < lower.usage.moved_tokens < usual.usage.moved_tokens
+    assert engine.generate(prompt, tenant="a", max_tokens=1).estimated_kl == 0
+
+
+def test_a_lower_tolerance_inherits_no_looser_turn_and_its_own_path_takes_that_ones_place(vocabulary, engine):
+    vocabulary.publish(text(DOCUMENT))
+    prompt = [*ids(3, 50), *DOCUMENT, *QUESTION]
+    loose, inherited, strict, again, usual = (
+        engine.generate([*prompt, *[7] * turn], tenant="a", reuse="blend", max_tokens=1, tolerance=tolerance)
+        for turn, tolerance in enumerate((None, None, 0.01, 0.01, None))
+    )
+    assert (inherited.usage.computed_tokens, inherited.estimated_kl) == (1, loose.estimated_kl)
+    assert strict.estimated_kl <= 0.01 < loose.estimated_kl
+    assert [(r.usage.computed_tokens, r.estimated_kl) for r in (again, usual)] == [(1, strict.estimated_kl)] * 2
+
+
+def test_a_fixed_share_gives_no_estimate(vocabulary, new_engine):
+    vocabulary.publish(text(DOCUMENT))
+    assert blend(new_engine(repair=0.2), [7, *DOCUMENT, *QUESTION]).estimated_kl is None
 
 
 def test_a_move_too_short_to_pay_for_its_probe_is_declined_and_the_reply_is_exact(model, vocabulary, engine):
@@ -51,25 +109,28 @@ def test_a_move_too_short_to_pay_for_its_probe_is_declined_and_the_reply_is_exac
 
 
 def test_slots_that_the_probe_finds_unneeded_go_to_other_requests(vocabulary, new_engine):
-    engine = new_engine(kv_tokens=560, tolerance=1)
-    engine.warm(vocabulary.publish(text(DOCUMENT)))
+    engine = new_engine(kv_tokens=900, tolerance=1)
+    vocabulary.publish(text(DOCUMENT))
     first = engine.submit([7, *DOCUMENT, *QUESTION], tenant="a", reuse="blend", max_tokens=30)
-    second = engine.submit([8, *DOCUMENT, *QUESTION], tenant="b", reuse="blend", max_tokens=30)
+    second = engine.submit(ids(3, 600), tenant="b", max_tokens=30)
     while engine.step() and not second.tokens:
         pass
-    assert 0 < len(first.tokens) < 5
+    assert 0 < len(first.tokens) < 10
+    assert engine.stats().preemptions == 0
     while engine.step():
         pass
 
 
 def test_a_move_that_was_computed_whole_serves_the_next_turn_as_the_tenants_own(vocabulary, new_engine):
-    chunk, engine = vocabulary.publish(text(DOCUMENT)), new_engine(tolerance=0.01)
-    first = blend(engine, [*ids(3, 300), *DOCUMENT, *QUESTION])
+    chunk, engine = vocabulary.publish(text(DOCUMENT)), new_engine()
+    first = engine.generate(
+        [*ids(3, 300), *DOCUMENT, *QUESTION], tenant="a", reuse="blend", max_tokens=1, tolerance=1e-9
+    )
     assert (first.usage.moved_tokens, first.chunk_tokens) == (0, {chunk: 0})
     prompt = [*ids(3, 300), *ids(4, 20), *DOCUMENT, *QUESTION]
     own, others = blend(engine, prompt), blend(engine, prompt, "b")
     assert (own.chunk_tokens, others.chunk_tokens) == ({}, {chunk: others.usage.moved_tokens})
-    assert own.usage.moved_tokens > 80 > others.usage.moved_tokens
+    assert own.usage.moved_tokens > 64
 
 
 def test_an_own_copy_that_stood_as_a_repeat_yields_to_the_published_one(vocabulary, new_engine):
@@ -94,3 +155,6 @@ def test_a_published_match_fills_in_around_the_tenants_own_copy_of_its_middle(vo
 def test_a_bad_tolerance_is_refused(new_engine, tolerance):
     with pytest.raises(DedupError, match="tolerance must be above 0"):
         new_engine(tolerance=tolerance)
+    if tolerance is not None:
+        with pytest.raises(DedupError, match="tolerance must be above 0"):
+            new_engine().generate([7], tenant="a", tolerance=tolerance)

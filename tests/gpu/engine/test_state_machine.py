@@ -150,7 +150,8 @@ class Machine:
         self.with_a_chunk(self.vocabulary.remove)
 
     def pin(self):
-        self.with_a_chunk(lambda chunk: self.shrink_the_room(lambda: self.engine.warm(chunk, pin=True)))
+        options = {"pin": True, "blend": len(self.asked) % 2 == 0}
+        self.with_a_chunk(lambda chunk: self.shrink_the_room(lambda: self.engine.warm(chunk, **options)))
 
     def unpin(self):
         self.engine.unpin(self.engine.pinned)
@@ -192,8 +193,8 @@ class Machine:
         store.validate()
         assert stats.free_tokens + stats.cached_tokens + stats.in_use_tokens == POOL
         assert store.pins or all(quota.size <= (quota.limit or quota.size) for quota in store.quotas.values())
-        for chunk, lease in store.pins.items():
-            assert len(store.published(chunk.scope).lookup(chunk.built_tokens())) >= len(lease.held[0])
+        for copy, lease in store.pins.items():
+            assert len(store.tree_of(copy).lookup(copy.chunk.built_tokens())) >= len(lease.held[0])
         assert not any(store.private(tenant).exact.size for tenant in store._tenants.keys() - self.has_asked)
         for request, (job, before) in self.preempted.items():
             if not request.done:  # Blended or not, what it gets back is what it had.

@@ -188,8 +188,8 @@ def test_the_pacer_settles_at_the_stall_that_it_may_cause(token_cost):
 
 def test_a_flood_of_unique_text_does_not_flush_the_documents_that_another_tenant_uses(vocabulary, new_engine):
     documents, chance = [ids(seed, 64) for seed in range(1, 11)], random.Random(0)
-    engine, built, reused = new_engine(kv_tokens=2048, repair=0), [], []
-    engine.warm(vocabulary.publish_many(map(text, documents)))
+    engine, built, reused = new_engine(kv_tokens=3072, repair=0), [], []
+    engine.warm(vocabulary.publish_many(map(text, documents)), blend=True)
     for number in range(300):
         prompt = [7, *(token for document in chance.sample(documents, 2) for token in document), *ids(11, 32)]
         reply = engine.generate(prompt, tenant="reader", reuse="blend", max_tokens=1)

@@ -8,10 +8,10 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 
-from dedup.blend import policy
-from dedup.blend.repair import estimate_kl
+from dedup.blend.repair import harm_of
 from gpu import EngineError
 from gpu.model import graphs, runner
+from gpu.scheduler import jobs
 from tests.gpu.architectures import MODELS
 from tests.gpu.support import DEVICE, assert_close, check_idle, engine_of, run_all, tiny_model
 from tests.support import ids, text
@@ -56,7 +56,7 @@ def replies(model, vocabulary, **settings):
 def test_a_recorded_pass_gives_the_bits_of_one_that_is_launched(vocabulary, tapes, monkeypatch):
     vocabulary.publish(text(DOCUMENT))
     model, probes = small_model("qwen3"), []
-    monkeypatch.setattr(policy, "estimate_kl", lambda *given: probes.append(given[-1].tolist()) or estimate_kl(*given))
+    monkeypatch.setattr(jobs, "harm_of", lambda *given: probes.append(given[1].tolist()) or harm_of(*given))
     recorded = replies(model, vocabulary, attention="triton")
     assert [reply.usage.moved_tokens for reply in recorded] == [0, 63, 30]
     assert recorded == replies(model, vocabulary, attention="triton", cuda_graphs=False)

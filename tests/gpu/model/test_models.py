@@ -2,14 +2,25 @@
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import corpora
 from dedup import DedupError, Vocabulary
 from gpu import Engine, UnsupportedModelError
 from gpu.model.architectures import MODEL_TYPES
 from tests.gpu.architectures import MODELS, rope
-from tests.gpu.support import DEVICE, TINY, assert_close, check_idle, check_reply, engine_of, stock_logits, tiny_model
+from tests.gpu.support import (
+    DEVICE,
+    TINY,
+    assert_close,
+    check_idle,
+    check_reply,
+    engine_of,
+    head_cost,
+    stock_logits,
+    stock_movable,
+    tiny_model,
+)
 from tests.support import HEADER, ids, numerals, text
 
 OPENING, DOCUMENT = ids(1, 90), ids(2, 120)
@@ -39,7 +50,7 @@ def test_logits_match_stock_with_everything_moved_recomputed(model, new_engine, 
     state = engine.prefill(PROMPT, tenant="a", reuse=reuse)
     assert_close(state.logits, stock_logits(model, PROMPT)[-1])
     assert (state.usage.cached_tokens, state.usage.moved_tokens) == (cached, 0)
-    assert engine.stats().built_tokens == {"off": 0, "exact": 92, "blend": 212}[reuse]
+    assert engine.stats().built_tokens == {"off": 0, "exact": 92, "blend": 92 + head_cost(120)}[reuse]
     for tenant in ("a", "b"):
         check_reply(model, PROMPT, engine.generate(PROMPT, tenant=tenant, reuse=reuse, max_tokens=5))
 
@@ -50,10 +61,7 @@ def test_a_moved_span_equals_the_same_span_run_at_its_new_offset(model, new_engi
     assert state.usage.moved_tokens == 120
     if model.config.model_type == "ministral3":  # The span was built before the position at which queries first grow.
         monkeypatch.setitem(model.config.rope_parameters, "llama_4_scaling_beta", 0.0)
-    alone, positions = DynamicCache(), torch.arange(298, 420, device=DEVICE)[None]
-    with torch.no_grad():
-        model(torch.tensor([HEADER + DOCUMENT], device=DEVICE), position_ids=positions, past_key_values=alone)
-    compared = 0
+    (alone, _), compared = stock_movable(model, DOCUMENT, 300), 0
     for ours, theirs in zip(state.cache.layers, alone.layers, strict=True):
         kept = min(ours.keys.shape[2] - 39, 120)  # A sliding layer keeps only its window.
         assert_close(ours.keys[:, :, -39 - kept : -39], theirs.keys[:, :, -kept:], 5e-4)

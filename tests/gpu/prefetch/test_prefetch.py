@@ -5,7 +5,7 @@ import pytest
 from dedup.prediction.examples import Example
 from dedup.prediction.learning import learn
 from dedup.vocabulary.learned import save_learned
-from tests.gpu.support import after_each_pass, check_reply
+from tests.gpu.support import after_each_pass, check_reply, head_cost
 from tests.gpu.tiers import ask, flush
 from tests.support import HEADER, ids, text
 
@@ -109,7 +109,7 @@ def test_nothing_is_fetched_for_a_request_that_keeps_nothing_or_that_could_not_u
     then_idle(engine, 0)
     assert engine.stats().built_tokens == 150
     then_idle(engine, 0, reuse="blend")
-    assert engine.stats().built_tokens == 302
+    assert engine.stats().built_tokens == 150 + head_cost(150)
 
 
 def test_under_exact_plain_chunks_are_fetched_for_a_prompt_that_starts_with_one(vocabulary, chunks, new_engine):

@@ -123,10 +123,10 @@ def test_a_huge_max_tokens_changes_no_move_and_the_whole_reply_still_fits(model)
     vocabulary, prompt = Vocabulary(), [7, *ids(1, 200)[120:], *ids(2, 32)]
     vocabulary.publish(text(ids(1, 200)))
     options = {"tenant": "a", "reuse": "blend", "truncate_reply": True}
-    expected = engine_of(model, vocabulary, repair=0.1).generate(prompt, max_tokens=300 - len(prompt), **options)
-    engine = engine_of(model, vocabulary, kv_tokens=300, repair=0.1)
+    expected = engine_of(model, vocabulary, repair=0.1).generate(prompt, max_tokens=712 - len(prompt), **options)
+    engine = engine_of(model, vocabulary, kv_tokens=712, repair=0.1)
     request = engine.submit(prompt, max_tokens=262_144, **options)
-    while len(request.tokens) < 170:
+    while len(request.tokens) < 582:
         engine.step()
     preempt(engine, 0)
     assert finish(engine, request) == expected

@@ -37,7 +37,7 @@ def fail_next_pass(engine, error=torch.OutOfMemoryError):
 def test_one_pass_packs_decoding_probing_building_and_prefill(model, vocabulary, new_engine, monkeypatch):
     warm, _ = vocabulary.publish_many([text(DOCUMENT), text(ids(3, 100))])
     engine = new_engine(step_tokens=200)
-    engine.warm(warm)
+    engine.warm(warm, blend=True)
     prompts = [ids(4, 10), [7, *DOCUMENT, *QUESTION], [*HEADER, *ids(3, 100), 7], ids(5, 300)]
     requests = [engine.submit(prompts[0], tenant="a", max_tokens=9)]
     engine.step()
@@ -48,7 +48,8 @@ def test_one_pass_packs_decoding_probing_building_and_prefill(model, vocabulary,
         for table in (engine._core.scheduler.batch.tokens, engine._core.scheduler.batch.block_tables)
     ]
     run_all(engine)
-    assert passes[0] == [(1, False), (32, True), (100, False), (67, False)]
+    assert passes[0] == [(1, False), (1, False), (100, False), (98, False)]
+    assert sorted(passes[1]) == [(1, False), (1, False), (32, True), (166, False)]
     assert max(sum(count for count, _ in sequences) for sequences in passes) == 200
     assert tables == [
         t.whole.data_ptr() for t in (engine._core.scheduler.batch.tokens, engine._core.scheduler.batch.block_tables)

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import ids
 
-POOL = 400
+POOL, BLEND_POOL = 400, 800  # Building a movable copy takes room for each build.
 places = pytest.mark.parametrize("place", ["host", "disk"])
 
 
@@ -24,7 +24,7 @@ def wait_for_uploads(engine):
 def flush(engine):
     """Push everything out of the pool, and wait until what goes to disk is there."""
     ask(engine, ids(99, engine.context_limit - 1), "flusher", reuse="off")
-    engine._store.make_room(POOL, None)
+    engine._store.make_room(engine.stats().capacity_tokens, None)
     wait_for_disk(engine)
     engine.stats()
 

@@ -105,7 +105,7 @@ DAMAGE = {
     "cut": (lambda path: os.truncate(path, 5000), "cut short"),
     "empty": (lambda path: os.truncate(path, 0), "no header"),
     "text": (lambda path: path.write_text("This is something else."), "no header"),
-    "a later format": (edit(b'"version":"1"', b'"version":"2"'), "format version '2'"),
+    "a later format": (edit(b'"version":"1"', b'"version":"3"'), "format version '3'"),
     "foreign": (edit(b'"fingerprint"', b'"fingerprimt"'), "another model"),
     "another page's": (lambda path: shutil.copy(min(set(path.parent.iterdir()) - {path}), path), "name|checksum|cut"),
 }

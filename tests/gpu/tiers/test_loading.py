@@ -13,7 +13,7 @@ from gpu.kvcache.tensors import KVTensors
 from gpu.tiers import disk, loading
 from gpu.tiers.copier import Copier
 from tests.gpu.support import check_idle, check_reply, run_all
-from tests.gpu.tiers import POOL, ask, files, flush, places
+from tests.gpu.tiers import BLEND_POOL, POOL, ask, files, flush, places
 from tests.support import HEADER, ids, text
 
 SECRET = ids(1, 150)
@@ -128,7 +128,7 @@ def test_without_pinned_memory_a_load_is_computed_and_its_pages_stay(model, spil
 
 def test_without_pinned_memory_blended_kv_is_not_replaced_by_other_values(vocabulary, spilling, monkeypatch):
     vocabulary.publish(text(ids(2, 200)))
-    engine, prompt = spilling("host", repair=0.2), [7, 8, 9, *ids(2, 200), *ids(3, 40)]
+    engine, prompt = spilling("host", repair=0.2, kv_tokens=BLEND_POOL), [7, 8, 9, *ids(2, 200), *ids(3, 40)]
     ask(engine, prompt, reuse="blend")
     flush(engine)
     with no_pinned_memory(monkeypatch), pytest.raises(EngineError, match="OutOfMemoryError"):

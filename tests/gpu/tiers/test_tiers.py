@@ -7,7 +7,7 @@ from dedup import DedupError
 from gpu import Tiers
 from gpu.tiers.costs import Costs
 from tests.gpu.support import check_reply, run_all, tiny_model
-from tests.gpu.tiers import ask, files, flush, places
+from tests.gpu.tiers import BLEND_POOL, ask, files, flush, places
 from tests.support import HEADER, ids, text
 
 SECRET, DOCUMENT = ids(1, 150), ids(2, 200)
@@ -40,7 +40,7 @@ def test_a_prompt_that_leaves_a_stored_path_loads_what_they_have_in_common(model
 @places
 def test_an_evicted_chunk_is_loaded_and_not_built_again(vocabulary, spilling, place):
     vocabulary.publish(text(DOCUMENT))
-    engine, prompt = spilling(place, repair=0.2), [7, 8, 9, *DOCUMENT, *ids(3, 40)]
+    engine, prompt = spilling(place, repair=0.2, kv_tokens=BLEND_POOL), [7, 8, 9, *DOCUMENT, *ids(3, 40)]
     first = ask(engine, prompt, reuse="blend", keep=False)
     built = engine.stats().built_tokens
     flush(engine)
@@ -54,7 +54,7 @@ def test_a_blended_conversation_goes_on_from_host_memory_as_it_would_have(vocabu
     chunk, replies = vocabulary.publish(text(DOCUMENT)), []
     prompt = [7, 8, 9, *DOCUMENT, *ids(3, 40)]
     for is_evicted in (False, True):
-        engine = spilling("host", repair=0.2)
+        engine = spilling("host", repair=0.2, kv_tokens=BLEND_POOL)
         assert ask(engine, prompt, reuse="blend").usage.moved_tokens
         if is_evicted:
             flush(engine)

@@ -7,7 +7,7 @@ from dedup import Vocabulary
 from gpu import Engine
 from gpu.sampling.sampler import Sample
 from gpu.scheduler import executor
-from tests.gpu.support import runner_of, tiny_model
+from tests.gpu.support import runner_of, tiny_model, with_scale
 from tests.service.apis.support import END, Clients, Gate, Served
 
 
@@ -20,7 +20,7 @@ def _tokenizer(folder):
 def _engine(folder, context):
     """Shared between tests, since one takes seconds to make with a real tokenizer."""
     model, vocabulary = tiny_model(vocab_size=49152, eos_token_id=END, max_position_embeddings=context), Vocabulary()
-    return Engine(model, vocabulary, tokenizer=_tokenizer(folder), kv_tokens=2 * context), vocabulary
+    return with_scale(Engine(model, vocabulary, tokenizer=_tokenizer(folder), kv_tokens=2 * context), 0.002), vocabulary
 
 
 @pytest.fixture

@@ -69,6 +69,10 @@ async def test_a_published_text_is_moved_for_a_tenant_that_may_blend(start, rout
     text = f"Read this: {document} {words(4, 60)}"
     answer = await served.red.ask(route, stream, text, reuse="blend")
     assert 200 < answer.dedup["moved_tokens"] <= answer.cached_tokens < answer.prompt_tokens
+    strict = await served.red.ask(route, stream, text, reuse="blend", tolerance=0.005, user="another")
+    assert 0 < strict.dedup["estimated_kl"] <= 0.005 < answer.dedup["estimated_kl"] <= 0.02
+    assert "estimated_kl" not in (await served.red.ask(route, stream, "Hello")).dedup
+    assert (await served.red.post(route, body_of(route, text, tolerance=0, stream=stream))).status == 400
     refused = await served.blue.post(route, body_of(route, text, reuse="blend", stream=stream))
     assert "reuse: 'blend' is not allowed" in (await refused.json())["error"]["message"]
 

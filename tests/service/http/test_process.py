@@ -12,6 +12,7 @@ import pytest
 
 from dedup import Vocabulary
 from tests.service.http.support import PATIENCE, User, running
+from tests.service.support import calibrate
 from tests.support import ids, text
 
 REPORTS_TORCH = "import sys; from service.cli import main; main(); print('torch:', bool(sys.modules.get('torch')))"
@@ -66,7 +67,8 @@ async def test_with_a_tokenizer_it_plans_without_torch_logs_no_secret_and_stops_
 async def test_it_follows_its_tolerance_and_built_blocks_and_on_sigterm_finishes_a_stream(tiny_folder, db, dedup):
     Vocabulary(db).publish(text(ids(2, 200)))
     flags = ("--model", tiny_folder, "--db", db, "--kv-tokens", 2048)
-    dedup("vocab", "build", *flags)
+    dedup("vocab", "build", *flags, "--blend")
+    calibrate(tiny_folder, f"{db}.calibration.json")
     with running(*flags, "--tolerance", 1) as process:
         async with aiohttp.ClientSession(process.url) as session:
             user = User(session)
