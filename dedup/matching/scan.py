@@ -43,7 +43,7 @@ class Scanner(Generic[ChunkT]):
         self._index = index
         self._prompt = prompt
         self._usable = usable
-        self._suspects = index.sieve.suspects(prompt.tokens) if index.table.places else []
+        self._suspects = index.sieve.suspects(prompt.tokens) if index.table.places and len(prompt) >= MIN_RUN else []
         self._view = index.view(prompt) if self._suspects else None
 
     def matches(self, start: int, stop: int) -> list[Match[ChunkT]]:

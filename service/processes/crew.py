@@ -19,12 +19,12 @@ from service.gateway.planners import PlannerLoader
 from service.http.state import Footprint, Report, ServerState
 from service.processes.child import Child
 from service.processes.link import LinkClosedError
-from service.processes.messages import Counts, FleetUpdate, ReplicaView, WorkerReport
+from service.processes.messages import Counts, FleetUpdate, ReplicaView, PollAnswer
 from service.protocol.request import Json
 from service.tenancy.admission import RateLimits
 
 REPORT_SECONDS = 2  # How long a report waits for a worker's latest counts.
-_WORKER_REPORT = TypeAdapter(WorkerReport)
+_POLL_ANSWER = TypeAdapter(PollAnswer)
 
 
 class DescribingLoader(PlannerLoader):
@@ -50,7 +50,7 @@ class SupervisorState(ServerState, Collector):
         self._count = workers
         self._loader = DescribingLoader(self)
         self._told = FleetUpdate({}, {}, {})
-        self._reports: dict[Child, WorkerReport] = {}  # The latest of each.
+        self._reports: dict[Child, PollAnswer] = {}  # The latest of each.
         self._polls: set[asyncio.Task[None]] = set()
         self._evictions_of_ended = 0
         self.metrics.counter("worker_restarts", "Workers that ended or hung, and were replaced.")
@@ -134,7 +134,7 @@ class SupervisorState(ServerState, Collector):
 
     async def _poll(self, child: Child) -> None:
         with suppress(LinkClosedError):
-            report = _WORKER_REPORT.validate_python(await child.link.call("poll"))
+            report = _POLL_ANSWER.validate_python(await child.link.call("poll"))
             if child in self.children.values():
                 self._reports[child] = replace(report, counts=Counts())
             for url, heard_at in report.heard_at.items():

@@ -37,6 +37,7 @@ class Link(asyncio.Protocol):
         self._handlers: dict[str, Callable[..., Any]] = {}
         self._transport: asyncio.WriteTransport | None = None
         self._unended = bytearray()
+        self._unsent: list[bytes] = []
         self._numbers = itertools.count(1)
         self._answers: dict[int, asyncio.Future[Any]] = {}
         self._running: set[asyncio.Task[Any]] = set()
@@ -105,8 +106,15 @@ class Link(asyncio.Protocol):
             self._send(number, *((None, task.result()) if refusal is None else (False, refusal)))
 
     def _send(self, *line: object) -> None:
+        """The lines of one turn of the event loop are written together, so a busy link makes few system calls."""
+        if not self._unsent:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._unsent.append(orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE))
+
+    def _flush(self) -> None:
         if self._transport and not self._transport.is_closing():
-            self._transport.write(orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE))
+            self._transport.write(b"".join(self._unsent))
+        self._unsent.clear()
 
 
 def _as_refusal(error: BaseException) -> ApiError:

@@ -68,7 +68,7 @@ class Counts:
 
 
 @dataclass(frozen=True)
-class WorkerReport:
+class PollAnswer:
     """A worker's answer to the supervisor's poll."""
 
     counts: Counts

@@ -19,7 +19,7 @@ from service.http import server
 from service.http.state import ServerState
 from service.processes.handoff import ConnectionTaker
 from service.processes.link import Link
-from service.processes.messages import Assignment, FleetUpdate, WorkerReport
+from service.processes.messages import Assignment, FleetUpdate, PollAnswer
 from service.processes.remote import WorkerGateway, WorkerState
 from service.protocol.request import Json
 
@@ -40,10 +40,10 @@ class WorkerCalls:
     async def update(self, fields: Json) -> None:
         await self._gateway.update(_FLEET_UPDATE.validate_python(fields))
 
-    def poll(self) -> WorkerReport:
+    def poll(self) -> PollAnswer:
         since, self._polled_at = self._polled_at, time.monotonic()
         heard_at = {r.url: r.client.heard_at for r in self._gateway.replicas if r.client.heard_at > since}
-        return WorkerReport(self._state.metrics.take(), self._state.footprint(), time.process_time(), heard_at)
+        return PollAnswer(self._state.metrics.take(), self._state.footprint(), time.process_time(), heard_at)
 
     async def erase_cached(self, tenant: str) -> bool:
         return await ServerState.erase_cached(self._state, tenant)

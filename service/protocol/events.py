@@ -41,13 +41,17 @@ async def within_write_limit(request: web.Request, writing: Awaitable[None]) -> 
         raise ConnectionResetError("the client has stopped reading") from None
 
 
+class _EventResponse(web.StreamResponse):
+    _send_headers_immediately = False  # They go in one packet with the first event, as aiohttp does for a whole body.
+
+
 class EventStream:
     """An SSE response. It opens at its first event, so that an earlier failure can still have its own status."""
 
     def __init__(self, request: web.Request) -> None:
         self._request = request
         self.events_sent = 0
-        self.response = web.StreamResponse(headers=_HEADERS)
+        self.response = _EventResponse(headers=_HEADERS)
         self._chunked_to: asyncio.Transport | None = None  # Once the response is open, if it is sent in chunks.
 
     async def send(self, events: bytes) -> None:

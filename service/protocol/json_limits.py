@@ -17,6 +17,7 @@ MAX_STRUCTURES = (
     200_000  # Objects, arrays and keys. Each is validated in Python, while other requests wait for the GIL.
 )
 MAX_VALUES = 1_500_000  # Enough for the longest prompt as token IDs.
+_SHORT_BYTES = 8192  # Up to here, numpy's calls cost more than its counting saves.
 _VALUE_BYTES = 64  # What Python spends on a parsed value, beside its text.
 
 
@@ -45,7 +46,8 @@ def decode_arguments(messages: list[Json]) -> list[Json]:
     functions = [call["function"] for message in messages for call in message.get("tool_calls", ())]
     texts = [function["arguments"].encode() for function in functions if isinstance(function["arguments"], str)]
     # Strings are left out text by text, or an open quote in one would hide the next.
-    if all(_count(b"".join(map(part, texts))).values > MAX_STRUCTURES for part in (bytes, _outside_strings)):
+    counts = (_count(b"".join(map(part, texts))).values for part in (bytes, _outside_strings))
+    if texts and all(count > MAX_STRUCTURES for count in counts):
         raise PromptTooLongError(
             f"the tool calls' arguments hold more than the limit of {MAX_STRUCTURES:,} JSON values"
         )
@@ -73,8 +75,11 @@ def parse_body(data: bytes | bytearray) -> dict[str, Any]:
 
 
 def _count(data: bytes | bytearray) -> _Counts:
-    codes = np.frombuffer(data, dtype=np.uint8)  # `bytes.count` is slower, and holds the GIL, which streams need.
-    *structures, commas = (int(np.count_nonzero(codes == code)) for code in b"{[:,")
+    if len(data) <= _SHORT_BYTES:
+        *structures, commas = map(data.count, b"{[:,")
+    else:
+        codes = np.frombuffer(data, dtype=np.uint8)  # `bytes.count` is slower, and holds the GIL, which streams need.
+        *structures, commas = (int(np.count_nonzero(codes == code)) for code in b"{[:,")
     return _Counts(sum(structures), sum(structures) + commas)
 
 

@@ -79,7 +79,7 @@ def random_events(generator, count, salt="", unusual=0.3):
         elif draw < 1:
             yield generator.choice([b": ping\n\n", b"\n", b"data: {}}\n\n", event(ordinary("x" * 70_000)), DONE])
         else:
-            yield event(ordinary("word"))
+            yield event(ordinary(generator.choice(["word"] * 9 + [salt])))
 
 
 def cut(pieces, generator, share=0.3):
@@ -172,8 +172,8 @@ async def test_text_that_looks_like_a_chunk_is_not_taken_for_one(gateway, splice
     lookalike = chunk(word)
 
     async def script(request, body):
-        outer = chunk(b": " + lookalike * 3 + b"\n").split(lookalike)
-        pieces = [HEAD, *[chunk(word)] * 3, outer[0], *[lookalike] * 3, outer[-1], chunk(DONE), chunk(b"")]
+        outer = chunk(word + lookalike + b"\n").partition(lookalike)
+        pieces = [HEAD, *[chunk(word)] * 3, *outer, chunk(DONE), chunk(b"")]
         for piece in pieces:
             request.transport.write(piece)
             await asyncio.sleep(0.002)
@@ -181,7 +181,8 @@ async def test_text_that_looks_like_a_chunk_is_not_taken_for_one(gateway, splice
 
     scene.mock.script = script
     received = await (await scene.a.post(CHAT, PROMPT, stream=True)).read()
-    assert received == word * 3 + b": " + lookalike * 3 + b"\n" + DONE
+    assert received == word * 4 + lookalike + b"\n" + DONE
+    assert spliced
 
 
 async def test_a_connection_carries_the_next_request_after_a_spliced_one(gateway, spliced):
