@@ -235,7 +235,8 @@ FAULTS = [
 def run_tests(folder, tests):
     """In a process of its own: pytest's exit status, and the first test that failed."""
     os.chdir(folder)
-    del sys.modules["tests"]  # It must come from the folder.
+    for name in [name for name in sys.modules if name.partition(".")[0] == "tests"]:
+        del sys.modules[name]  # They must come from the folder.
     with tempfile.TemporaryFile("w+") as output:
         os.dup2(output.fileno(), sys.stdout.fileno())
         status = pytest.main(["-q", "-x", "--tb=no", "-p", "no:cacheprovider", "--basetemp", ".tmp", tests])

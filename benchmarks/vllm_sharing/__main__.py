@@ -8,6 +8,7 @@ import random
 import statistics
 import sys
 import tempfile
+import time
 from contextlib import closing, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -87,6 +88,7 @@ def measure(config: Any, groups: list[Any], vocabulary: Vocabulary, opening: lis
         for turn in range(rounds):
             new = prompts(turn, opening)
             cases = {"first": new, "repeat": new, "miss": prompts(turn, tokens(rng, OPENING_TOKENS))}
+            time.sleep(0.2)  # New tenants have just changed the vocabulary's file, which is rare in service.
             for case, sent in cases.items():
                 times[case].append((serve(ours, sent, 1).seconds, serve(stock, sent, 1).seconds))
     medians = {case: [statistics.median(side) for side in zip(*pairs, strict=True)] for case, pairs in times.items()}

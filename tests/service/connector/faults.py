@@ -18,7 +18,7 @@ FAULTS = [
         INTERNALS,
         "                request.block_hashes = own\n",
         "                request.block_hashes = request.block_hashes if request.request_id.isdigit() else own\n",
-        INDEPENDENCE,
+        f"{PROPERTIES}::test_a_tenant_that_had_a_hit_and_then_computes_the_opening_writes_no_public_hash",
     ),
     Fault(
         "a tenant's own blocks left unsalted",
@@ -39,7 +39,7 @@ FAULTS = [
         f"{SCHEDULER}/pins.py",
         "            self._cache.evict(released := before - self._references.keys())\n",
         "            released = self._references.keys() - before\n",
-        f"{PROPERTIES}::test_traffic_that_fills_the_pool_evicts_no_pinned_block",
+        INDEPENDENCE,
     ),
     Fault(
         "pins kept after a removal",

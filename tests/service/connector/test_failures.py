@@ -61,7 +61,7 @@ def test_a_file_that_stays_locked_costs_a_known_tenant_nothing(start, vocabulary
     engine = start()
     publish(vocabulary)
     engine.warm(OPENING)
-    engine.ask("acme", OPENING)
+    engine.ask("acme", OPENING)  # The next line changes the file, so this answer is out of date.
     replies = [engine.add(OPENING, salts.for_tenant(tenant)) for tenant in ("acme", "bolt")]
     with closing(sqlite3.connect(vocabulary.database.path, isolation_level=None)) as writer:
         writer.execute("BEGIN EXCLUSIVE")

@@ -140,3 +140,21 @@ def test_traffic_that_fills_the_pool_evicts_no_pinned_block(start, vocabulary, k
     for seed in range(3, 12):
         assert len(engine.ask("acme", ids(seed, 510)).tokens) == 1  # As long as vLLM accepts.
     assert engine.ask("bolt", OPENING).cached == 144
+
+
+@pytest.mark.parametrize("kind", ["full", *SPARSE])
+def test_a_tenant_that_had_a_hit_and_then_computes_the_opening_writes_no_public_hash(start, vocabulary, salts, kind):
+    engine = start(kind=kind)
+    chunk = publish(vocabulary)
+    engine.warm(OPENING)
+    resumed = engine.add(OPENING, salts.for_tenant("acme"), max_tokens=40)
+    engine.run(until=lambda: len(resumed.tokens) == 20)
+    vocabulary.remove(chunk)
+    engine.scheduler._preempt_request(engine.scheduler.running.pop(), 0)
+    engine.probe()
+    assert (resumed.cached, resumed.request.is_finished()) == (144, True)
+
+    publish(vocabulary)
+    engine.warm(OPENING)  # The stand-in fails if it reads a block of the tenant's.
+
+    assert engine.ask("bolt", OPENING + resumed.tokens).cached == 144

@@ -36,13 +36,29 @@ RULES = " ".join(
 SYSTEM = {"role": "system", "content": f"You are the help desk of a railway station. {RULES}"}
 PRIVATE = "I am Ada Quill, and my booking code is 7731. " + "I have a suitcase, a bicycle and a small dog with me. " * 6
 QUESTIONS = [f"{PRIVATE}How do I get to platform {n}?" for n in (3, 11, 17, 8, 20)]
-TINY = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 4, "initializer_range": 0.1, "head_dim": 64}
+TINY = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 4, "initializer_range": 0.1}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 2048}
 RANDOM_MODELS = {
-    "sliding": {"model_type": "gemma3_text", "sliding_window": 64, "query_pre_attn_scalar": 64}
-    | {"layer_types": ["sliding_attention", "full_attention"] * 2},
-    "hybrid": {"model_type": "qwen3_5_text", "layer_types": ["linear_attention", "full_attention"] * 2}
-    | {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "linear_key_head_dim": 32, "linear_value_head_dim": 32},
+    "sliding": {
+        "model_type": "gemma3_text",
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "sliding_window": 64,
+        "head_dim": 64,
+        "query_pre_attn_scalar": 64,
+    },
+    "hybrid": {
+        "model_type": "granitemoehybrid",
+        "layer_types": ["mamba", "attention"] * 2,
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "shared_intermediate_size": 256,
+        "mamba_n_heads": 4,
+        "mamba_d_head": 64,
+        "mamba_d_state": 16,
+        "mamba_chunk_size": 32,
+        "position_embedding_type": "rope",
+        "attention_multiplier": 0.125,
+    },
 }
 
 pytestmark = [
@@ -147,10 +163,10 @@ class Admin:
         return warming["built_tokens"]
 
 
-def audit(url, keys, folder):
+def audit(url, keys, folder, *flags):
     """Without the check of load, which asks for the same bits in any batch: by default vLLM doesn't promise that."""
     environment = os.environ | dict(zip(("AUDIT_KEY_A", "AUDIT_KEY_B"), keys, strict=True))
-    flags = ["--prompt-tokens", "384", "--skip", "load", "--out", folder]
+    flags = [*flags, "--prompt-tokens", "384", "--skip", "load", "--out", folder]
     subprocess.run([sys.executable, "-m", "service", "audit", url, *flags], env=environment, cwd=ROOT, check=False)
     (report,) = folder.glob("audit-*.json")
     return json.loads(report.read_text())["checks"]
@@ -201,11 +217,14 @@ def test_a_new_tenants_arranged_prompt_hits_and_the_audit_passes(vllm, db, add_t
         print(f"\n{kind}: {admin.warming()}")
         print("cached, of the prompt's tokens:", [(answer.cached, answer.prompt_tokens) for answer in answers])
         print(f"largest change in a log-probability: {compare(answers, references):.2g}")
-        checks = audit(gateway.url, [add_tenant("audit-a"), add_tenant("audit-b")], tmp_path / "audit")
+        # A random model can't repeat a canary, and a tiny one's prefill is too short to time.
+        skipped = [] if kind == "full" else ["timing", "canary"]
+        keys, flags = [add_tenant("audit-a"), add_tenant("audit-b")], [f"--skip={name}" for name in skipped]
+        checks = audit(gateway.url, keys, tmp_path / "audit", *flags)
 
     assert answers[0].cached == answers[1].cached > 0.8 * answers[0].prompt_tokens
     assert 512 <= answers[2].cached < answers[0].cached  # It leaves the opening in its last section.
-    assert [checks[name]["status"] for name in ("usage", "timing", "canary", "context")] == ["pass"] * 4
+    assert {name for name, check in checks.items() if check["status"] != "pass"} == {"load", *skipped}
 
 
 def test_an_opening_is_shared_from_its_publication_to_its_removal_and_after_a_restart(vllm, db, add_tenant, capsys):

@@ -1,11 +1,13 @@
 """The connector's readers of the vocabulary's file, without vLLM."""
 
+import time
 from contextlib import closing
 
 from dedup.vocabulary import ChunkTable
 from service.connector.geometry import CacheGeometry
-from service.connector.scheduler.senders import SenderLookup
+from service.connector.scheduler.senders import Sender, SenderLookup
 from service.connector.scheduler.watcher import VocabularyWatcher
+from service.tenancy.modes import Modes
 from tests.files import back_up, each_restore, locked
 from tests.support import ids, numerals, text
 
@@ -41,3 +43,18 @@ def test_neither_a_tenants_own_chunk_nor_a_lock_makes_the_watcher_read(vocabular
         with locked(vocabulary.database.path):
             watcher.refresh()
         assert watcher.openings is openings
+
+
+def test_a_remembered_salt_follows_a_new_mode_and_a_rotation(vocabulary, salts, monkeypatch):
+    monkeypatch.setattr("service.connector.scheduler.senders.SETTLED_NANOSECONDS", 20_000_000)
+    salt, seen = salts.for_tenant("acme"), []
+    with closing(SenderLookup(vocabulary.database.path)) as senders:
+        for change in (lambda: Modes(vocabulary).set("acme", "shadow", "admin"), lambda: salts.rotate("acme")):
+            time.sleep(0.03)
+            before = senders.identify(salt)
+            with locked(vocabulary.database.path):
+                assert senders.identify(salt) == before  # Without reading the file.
+            change()
+            seen.append(senders.identify(salt))
+        assert seen == [Sender("acme", is_served=False), Sender(None, is_served=True)]
+        assert senders.last_known(salt) == Sender()
