@@ -1,13 +1,13 @@
 """The `dedup serve` command."""
 
 import argparse
-import asyncio
 import json
 import os
 import shlex
 import sys
 import warnings
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import TYPE_CHECKING
 
 from dedup import DedupError, ShortChunkWarning, Vocabulary
@@ -44,7 +44,7 @@ _FOR_AN_ENGINE = (
     *(flag for flag in _ENGINE_FLAGS if flag != "kv_tokens"),
     *("cuda_graphs", "merge_seconds", "disk_bytes", "private_on_disk"),
 )
-_FLAGS = ("model", "tokenizer", "backends", "model_aliases", "db", "host", "port", *_ENGINE_FLAGS)
+_FLAGS = ("model", "tokenizer", "backends", "model_aliases", "workers", "db", "host", "port", *_ENGINE_FLAGS)
 
 
 def register(commands: Subcommands) -> None:
@@ -71,6 +71,9 @@ def register(commands: Subcommands) -> None:
         action="append",
         metavar="NAME=MODEL",
         help="with --backend: serve MODEL to requests for NAME, which may be a pattern such as claude-*",
+    )
+    parser.add_argument(
+        "--workers", metavar="N", help="with --backend: processes that relay, or auto for one a core (default: 1)"
     )
     parser.add_argument("--host", help="beyond loopback, needs tenants (default: 127.0.0.1)")
     parser.add_argument("--port", type=int, metavar="N", help="0 picks a free one (default: 8000)")
@@ -101,6 +104,7 @@ def run(options: argparse.Namespace) -> None:
     from service.http import server
     from service.http.authentication import is_keyless
     from service.http.state import STATE
+    from service.processes.sizing import worker_count
 
     settings = load_settings({flag: getattr(options, flag) for flag in _FLAGS}, os.environ, options.config)
     with closing(Accounts(settings.db if settings.db.exists() else None)) as accounts:
@@ -109,6 +113,8 @@ def run(options: argparse.Namespace) -> None:
     runs_a_model = settings.tokenizer is None and not settings.backends
     if not runs_a_model and (unused := [name for name in _FOR_AN_ENGINE if name in settings.model_fields_set]):
         warnings.warn(f"this server runs no model, so it ignores {', '.join(unused)}", stacklevel=1)
+    if settings.workers != 1 and not settings.backends:
+        raise DedupError("workers needs backends: only a gateway can run as several processes")
     if runs_a_model:
         _refuse_foreign_blocks(settings)
     if settings.backends and any(p.reuse == ("blend",) for p in (settings.defaults, *settings.tenants.values())):
@@ -123,7 +129,14 @@ def run(options: argparse.Namespace) -> None:
         if runs_a_model:  # The engine and the planner load one commit, even if the branch moves in between.
             settings = settings.model_copy(update={"model": str(open_repository(settings.model, "model"))})
             engine = stack.enter_context(_engine(settings, stack.enter_context(Vocabulary(settings.db)), stack))
-        app = create_app(settings, engine)
+        if (workers := worker_count(settings)) > 1:
+            from service.processes.supervisor import Supervisor
+
+            supervisor = Supervisor(settings, workers)
+            app, serve = supervisor.app, supervisor.serve
+        else:
+            app = create_app(settings, engine)
+            serve = partial(server.serve, app)
         server.start_logging()
         warnings.simplefilter("ignore", ShortChunkWarning)  # It holds a tenant's words, and the response has it.
 
@@ -131,7 +144,7 @@ def run(options: argparse.Namespace) -> None:
             model = next(iter(app[STATE].backend.models()), "MODEL")
             print(_greeting(settings, model, *listener.getsockname()[:2], keyless=keyless), flush=True)
 
-        asyncio.run(server.serve(app, listener, greet))
+        server.run(serve(listener, greet))
 
 
 def _engine(settings: "Settings", vocabulary: Vocabulary, stack: ExitStack) -> "Engine":
