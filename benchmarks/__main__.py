@@ -47,6 +47,8 @@ def main() -> None:
     for name in EVERYTHING if options.only is None else options.only:
         print(f"\n## {name}", flush=True)
         arguments = [options.data] * (name in ON_DATA) + ["--out", options.out] * (name in CHARTED)
+        if name == "gateway" and options.data:
+            arguments += ["--data", options.data]
         if None in arguments:
             print("not measured: it needs --data")
         elif subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *arguments]).returncode:

@@ -27,7 +27,7 @@ from dedup import Planner, Vocabulary
 from service.tenancy.accounts import Accounts
 
 CONNECTIONS, TENANTS = 64, 8
-_NUMBER = b"#####"  # Replaced in each request, so that no two are the same.
+NUMBER = b"#####"  # Replaced in each request, so that no two are the same.
 
 
 def serve_echo() -> None:
@@ -42,20 +42,21 @@ def serve_echo() -> None:
 
 
 @contextmanager
-def server(*arguments: str) -> Iterator[str]:
+def server_process(*arguments: str) -> Iterator[tuple[str, subprocess.Popen[str]]]:
+    """Run a module that prints its URL, and yield that and the process."""
     with subprocess.Popen([sys.executable, "-m", *arguments], stdout=subprocess.PIPE, text=True) as process:
         try:
             found = re.search(r"http://[\d.:]+", process.stdout.readline())
             if not found:
                 raise SystemExit(f"{arguments[0]} did not start")
-            yield found[0]
+            yield found[0], process
         finally:
             process.terminate()
 
 
 def workloads(vocabulary: Vocabulary, planner: Planner) -> dict[str, dict[str, object]]:
     system, tools = {"role": "system", "content": corpora.system_prompt("code-review")}, corpora.tools("repository")
-    licence, question = longest_licence(), f"Ticket {_NUMBER.decode()}: may we ship this?"
+    licence, question = longest_licence(), f"Ticket {NUMBER.decode()}: may we ship this?"
     planner.publish_opening([system], tools=tools)
     vocabulary.publish(licence)
     document = [{"role": "user", "content": licence}, {"role": "assistant", "content": "I have read it."}]
@@ -88,7 +89,7 @@ def compare(urls: dict[str, str], keys: list[str], template: bytes, seconds: flo
     numbers = itertools.count()
 
     def body() -> bytes:
-        return template.replace(_NUMBER, b"%d" % next(numbers))
+        return template.replace(NUMBER, b"%d" % next(numbers))
 
     runs: dict[str, list[tuple[int, float, list[float]]]] = {name: [] for name in urls}
     for number in range(rounds + 1):  # The servers take turns, so that drift hits both alike.
@@ -116,9 +117,10 @@ def main() -> None:
         bodies = workloads(vocabulary, planner)
         with closing(Accounts(db)) as accounts:
             keys = [accounts.add(f"tenant-{number}", "benchmark") for number in range(TENANTS)]
+        flags = ("--tokenizer", options.tokenizer, "--db", str(db), "--port", "0")
         with (
-            server("service", "serve", "--tokenizer", options.tokenizer, "--db", str(db), "--port", "0") as plan,
-            server("benchmarks.plan_route", "--echo") as echo,
+            server_process("service", "serve", *flags) as (plan, _),
+            server_process("benchmarks.plan_route", "--echo") as (echo, _),
         ):
             print(f"{hardware()}; {options.tokenizer}; {CONNECTIONS} connections of {TENANTS} tenants")
             print(f"{'':22}{'tokens':>8}{'bytes':>8}{'plans/s':>12}{'p99':>12}{'echoes/s':>12}{'p99':>12}")

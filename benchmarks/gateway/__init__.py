@@ -1,1 +1,1 @@
-"""What the gateway adds to a request, in time and in CPU, beside a direct call to the same backend."""
+"""The gateway's CPU time for a request and for an event, and the delay that it adds, beside a bare aiohttp proxy."""
