@@ -19,7 +19,7 @@ from service.gateway.planners import PlannerLoader
 from service.http.state import Footprint, Report, ServerState
 from service.processes.child import Child
 from service.processes.link import LinkClosedError
-from service.processes.messages import Counts, FleetUpdate, ReplicaView, PollAnswer
+from service.processes.messages import Counts, FleetUpdate, PollAnswer, ReplicaView
 from service.protocol.request import Json
 from service.tenancy.admission import RateLimits
 

@@ -61,6 +61,11 @@ class Link(asyncio.Protocol):
     def notify(self, handler: str, *arguments: object) -> None:
         self._send(0, handler, arguments)
 
+    def flush(self) -> None:
+        if self._unsent and self._transport and not self._transport.is_closing():
+            self._transport.write(b"".join(self._unsent))
+        self._unsent.clear()
+
     async def close(self) -> None:
         """Close this end, and wait for the handlers that are still running."""
         if self._transport:
@@ -108,13 +113,8 @@ class Link(asyncio.Protocol):
     def _send(self, *line: object) -> None:
         """The lines of one turn of the event loop are written together, so a busy link makes few system calls."""
         if not self._unsent:
-            asyncio.get_running_loop().call_soon(self._flush)
+            asyncio.get_running_loop().call_soon(self.flush)
         self._unsent.append(orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE))
-
-    def _flush(self) -> None:
-        if self._transport and not self._transport.is_closing():
-            self._transport.write(b"".join(self._unsent))
-        self._unsent.clear()
 
 
 def _as_refusal(error: BaseException) -> ApiError:

@@ -89,10 +89,13 @@ class WorkerState(ServerState):
 
     @asynccontextmanager
     async def admitted(self, caller: Caller, count: int = 1) -> AsyncIterator[None]:
-        with self.tickets.new() as ticket:
-            await self.link.call("admit", ticket, caller.tenant, count)
-            with self.admit(caller, count):
-                yield
+        try:
+            with self.tickets.new() as ticket:
+                await self.link.call("admit", ticket, caller.tenant, count)
+                with self.admit(caller, count):
+                    yield
+        finally:
+            self.link.flush()  # Before the response ends, or the client's next request could find its place still held.
 
     async def require_ready(self) -> None:
         self.drain.require_open()
