@@ -4,7 +4,8 @@ These names change between releases, so each is imported where it is used. A rel
 `CHANGED`, which turns sharing off, and does not stop vLLM from importing the connector.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -31,8 +32,9 @@ class PrefixCache:
             _kinds(manager.kv_cache_config) <= _DENSE,
         )
         self.hashes_per_block = self.geometry.block_size // self._hash_size
+        self._pinned: Counter[int] = Counter()
 
-    def intercept(self, public_hashes: Callable[[Any, int], list[bytes]], before_reset: Callable[[], None]) -> None:
+    def intercept(self, public_hashes: Callable[[Any, int], list[bytes]], after_reset: Callable[[], None]) -> None:
         """Have look-ups start with `public_hashes(request, longest hit allowed)`, in place of the request's own.
 
         The request keeps its salted hashes, under which vLLM caches all that it computes. So no tenant can write a
@@ -60,8 +62,13 @@ class PrefixCache:
                 return count(request, *more, **named)
 
         def reset_prefix_cache(*more: Any, **named: Any) -> Any:
-            before_reset()  # vLLM refuses while a block is pinned, and a refusal would fail its sleep mode.
-            return reset(*more, **named)
+            # vLLM refuses while any block is in use. Pins must not count, or its sleep mode would fail.
+            self.unpin(pinned := list(self._pinned.elements()))
+            is_done = reset(*more, **named)
+            self.pin(pinned)
+            if is_done:
+                after_reset()
+            return is_done
 
         manager.get_computed_blocks, manager.get_num_cached_tokens = get_computed_blocks, get_num_cached_tokens
         manager.reset_prefix_cache = reset_prefix_cache
@@ -72,15 +79,20 @@ class PrefixCache:
         groups, hit, _ = self._manager.coordinator.find_longest_cache_hit(own, tokens, prompt_tokens)
         return [[block.block_id for block in ids if not block.is_null] for ids in groups] if hit == tokens else None
 
-    def pin(self, block_ids: Iterable[int]) -> None:
+    def pin(self, block_ids: Collection[int]) -> None:
+        self._pinned.update(block_ids)
         self._pool.touch([self._pool.blocks[block_id] for block_id in block_ids])
 
-    def unpin(self, block_ids: Iterable[int]) -> None:
+    def unpin(self, block_ids: Collection[int]) -> None:
+        self._pinned -= Counter(block_ids)
         self._pool.free_blocks([self._pool.blocks[block_id] for block_id in block_ids])
 
     def evict(self, block_ids: Iterable[int]) -> None:
         """End hits on these blocks. Requests that are reading them finish."""
         self._pool.evict_blocks(set(block_ids))
+
+    def are_cached(self, block_ids: Iterable[int]) -> bool:
+        return all(self._pool.blocks[block_id].block_hash for block_id in block_ids)
 
     def hash_of(self, block_id: int) -> bytes | None:
         from vllm.v1.core.kv_cache_utils import get_block_hash

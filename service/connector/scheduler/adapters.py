@@ -1,5 +1,6 @@
 """Tells LoRA adapters apart by their contents, since a name or a path can be given to other weights."""
 
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -7,6 +8,8 @@ from typing import Any, NamedTuple
 from dedup.identity import digest
 from service.connector.log import log
 from service.connector.scheduler.weights import UnknownWeightsError, changed_since, files_digest, weight_files
+
+UNLOADED_SECONDS = 900  # vLLM tells a connector of no unloading, but the gateways' probes of that adapter stop.
 
 
 class Adapter(NamedTuple):
@@ -35,6 +38,7 @@ class LoraRegistry:
         self._started_at = started_at
         self._hasher = ThreadPoolExecutor(1, "dedup-adapters")
         self._by_name: dict[str, tuple[tuple[int, str], Future[_HashedAdapter | None]]] = {}
+        self._last_warmup: dict[str, float] = {}
 
     def register(self, lora: Any) -> bool:
         """Start hashing the adapter if it is new, and return whether the hashing is done.
@@ -43,6 +47,7 @@ class LoraRegistry:
         """
         if lora is None:
             return True
+        self._last_warmup[lora.lora_name] = time.monotonic()
         known = self._by_name.get(lora.lora_name)
         if known is None or known[0][0] < lora.lora_int_id:
             known = self._by_name[lora.lora_name] = _source(lora), self._hasher.submit(self._hash, lora)
@@ -58,6 +63,13 @@ class LoraRegistry:
             return hashed.adapter if hashed and _stamps(hashed.files) == hashed.stamps else None
         except OSError:
             return None
+
+    def forget_unloaded(self) -> bool:
+        """Forget the adapters that no warm-up has used for a while, and return whether there were any."""
+        unloaded = [name for name, when in self._last_warmup.items() if time.monotonic() - when > UNLOADED_SECONDS]
+        for name in unloaded:
+            del self._by_name[name], self._last_warmup[name]
+        return bool(unloaded)
 
     def digests(self) -> set[str]:
         """The digests of the base model, and of the latest adapter of each name."""

@@ -6,6 +6,7 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
 from service.connector import metadata
+from service.connector.log import log
 from service.connector.metadata import BlockKey
 from service.connector.scheduler.openings import OpeningTree
 
@@ -136,6 +137,8 @@ class HostBlockIndex:
         """Drop every block. The weights may no longer be those of the files, so sharing ends too."""
         self._drop(set(self._held))
         self._shared.clear()
+        if self.model:
+            log.warning("token-dedup shares no more blocks with other replicas, since the weights may have changed")
         self.model = None
 
     def _missing_that_fit(self, keys: Iterable[BlockKey]) -> list[BlockKey]:

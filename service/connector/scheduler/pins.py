@@ -46,7 +46,7 @@ class PinTable:
         """How many blocks of `path` a hit covers. Checkpoints outside `scopes` don't count: they would show a text."""
         for count in range(len(path), 0, -1):
             block = path[count - 1]
-            if BlockKey(adapter, block.prefix) in self._pins and (not scopes or block.ends_hits_of & scopes):
+            if BlockKey(adapter, block.prefix) in self._pins and (scopes is None or block.ends_hits_of & scopes):
                 return count
         return 0
 
@@ -72,9 +72,8 @@ class PinTable:
                 while self.used > self.budget and by_rank and rank(by_rank[-1]) > rank(key):
                     victim = by_rank.pop()
                     displaced[victim] = self._take(victim)
-                if (
-                    self.used > self.budget
-                ):  # Nothing makes way in vain, or two warm-ups could undo each other for ever.
+                if self.used > self.budget:
+                    # Nothing makes way in vain, or two warm-ups could undo each other for ever.
                     self._take(key)
                     for victim, pin in displaced.items():
                         self._put(victim, pin)
@@ -89,7 +88,7 @@ class PinTable:
 
     def is_intact(self) -> bool:
         """Whether vLLM's prefix cache still has every pinned block. It evicts some when it recovers from a fault."""
-        return all(map(self._cache.hash_of, self._references))
+        return self._cache.are_cached(self._references)
 
     def clear(self) -> None:
         self._release(list(self._pins))
@@ -101,7 +100,7 @@ class PinTable:
         whole = self._cache.find(hashes, len(path), prompt_tokens) if self._cache.geometry.is_dense else None
         for index, block in enumerate(path):
             if block.ends_hits_of and (key := BlockKey(adapter, block.prefix)) not in self._pins:
-                if whole:
+                if whole:  # Each group's IDs divide evenly among the blocks.
                     own = (ids[len(ids) * index // len(path) : len(ids) * (index + 1) // len(path)] for ids in whole)
                     yield key, list(chain(*own))
                 elif groups := self._cache.find(hashes, index + 1, prompt_tokens):

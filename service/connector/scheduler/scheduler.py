@@ -78,7 +78,7 @@ class ConnectorScheduler:
             state.adapter = self._loras.get(request.lora_request)
             if not self._warmups.admit(state, self._openings):
                 return None
-        if self._host and not state.load_failed:
+        if len(self._host) and not state.load_failed:
             state.first_offered = computed_tokens // self._block_size
             # The last token is always computed, for its logits.
             keys = state.keys(self._openings, state.first_offered, (request.num_tokens - 1) // self._block_size)
@@ -113,7 +113,9 @@ class ConnectorScheduler:
         state = self._requests.pop(request.request_id, None)
         if state is None or state.sender is None or not state.sender.is_warmup:
             return None
-        if state.adapter and state.adapter.digest:  # The adapter may have replaced another of its name.
+        if has_forgotten := self._loras.forget_unloaded():
+            self._warmups.new_epoch()  # In case it is the gateways that were away.
+        if has_forgotten or (state.adapter and state.adapter.digest):  # It may have replaced another of its name.
             self._warmups.keep_only(self._openings, self._loras.digests())
         return self._warmups.finish(state, self._openings, block_table)
 

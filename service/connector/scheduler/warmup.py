@@ -70,6 +70,7 @@ class WarmupHandler:
             outcome = "lost"
         self._has_overflowed |= outcome == "full"
         self._host.drop_spare(self._pins)
+        why_bypassed = _NOT_TEXT if state.adapter else _BAD_ADAPTER
         return WarmupReceipt(
             epoch=self._epoch + (state.adapter.digest[:16] if state.adapter else ""),
             outcome=outcome,
@@ -80,7 +81,7 @@ class WarmupHandler:
             pinned_blocks=self._pins.used,
             budget_blocks=self._pins.budget,
             host_blocks=len(self._host),
-            reason=None if outcome != "bypassed" else _NOT_TEXT if state.adapter else _BAD_ADAPTER,
+            reason=why_bypassed if outcome == "bypassed" else None,
         )
 
     def release_saved(self) -> None:

@@ -137,10 +137,15 @@ class WarmupState:
             self._outcomes[chunk] = tokens
             return
         tokens = tokens[: self.context - 1] if self.context else tokens
-        receipt = await self._send_prefixes(tokens)
+        receipts = await self._send_prefixes(tokens)
+        receipt = receipts[-1]
+        if receipts[0].epoch != receipt.epoch:  # Its first checkpoints may be gone, so it is still waiting.
+            return
         # Record this before the next request, whose receipt may be of an epoch that has lost these blocks.
         if receipt.outcome in _RETRIED:
             self._failed[chunk] = _RETRIED[receipt.outcome]
+        elif receipt.outcome == "held" and not receipt.held_tokens:  # It is shorter than one of the replica's blocks.
+            self._outcomes[chunk] = "too_short"
         else:
             self._outcomes[chunk] = receipt.outcome
         if receipt.outcome == "full":
@@ -169,12 +174,14 @@ class WarmupState:
         plain = tokenizer.decode(tokens := tokenizer.encode(text).tolist(), skip_special=True)
         return tokens, plain, tokenizer.encode(plain).tolist()
 
-    async def _send_prefixes(self, tokens: list[int]) -> WarmupReceipt:
-        """Send a warm-up for each of the chunk's checkpoints, and return the last receipt."""
+    async def _send_prefixes(self, tokens: list[int]) -> list[WarmupReceipt]:
+        """Send a warm-up for each of the chunk's checkpoints, until one is not held."""
+        receipts = []
         for length in warmup_lengths(len(tokens), self._receipt.checkpoint_tokens):
-            if (receipt := await self._send(tokens[:length])).outcome != "held":
+            receipts.append(await self._send(tokens[:length]))
+            if receipts[-1].outcome != "held":
                 break
-        return receipt
+        return receipts
 
     async def _send(self, tokens: list[int]) -> WarmupReceipt:
         receipt = await self.client.warm_up(tokens)
@@ -199,7 +206,7 @@ class WarmupState:
             except (PromptError, WarmupError):  # Plain completions need no template, and plain chats no tools.
                 return
             if not self._same_template:
-                self._warn(f"renders {kind} into other token IDs than this sidecar, so they may miss openings")
+                self._warn(f"renders {kind} into other token IDs than this gateway, so they may miss openings")
                 return
 
     def _warn(self, what: str) -> None:

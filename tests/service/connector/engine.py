@@ -36,6 +36,7 @@ KINDS = {
     "recurrent": [attention("full"), recurrent("state")],
     "only recurrent": [recurrent("state")],
     "all three": [attention("full"), attention("window", "SlidingWindow", sliding_window=32), recurrent("state")],
+    "wide blocks": [attention("full", block=128), recurrent("state", block=128)],
     "partial blocks": [attention("full", block=64), recurrent("state", block=64)],  # Hits every 16 tokens.
 }
 

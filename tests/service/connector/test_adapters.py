@@ -50,3 +50,13 @@ def test_an_adapter_that_cant_be_read_is_bypassed(start, vocabulary, adapter, tm
     (tmp_path / "legal" / "adapter_model.safetensors").unlink()
     receipt = engine.warm(OPENING, **legal).receipt
     assert (receipt.outcome, "files can't be read" in receipt.reason, engine.holds_any()) == ("bypassed", True, False)
+
+
+def test_an_adapter_that_is_no_longer_probed_gives_its_pins_back(start, vocabulary, adapter, monkeypatch):
+    engine = start()
+    publish(vocabulary)
+    before = engine.warm(OPENING).receipt
+    assert engine.warm(OPENING, **adapter("legal", 1, b"a")).receipt.pinned_blocks == 18
+    monkeypatch.setattr("service.connector.scheduler.adapters.UNLOADED_SECONDS", 0)
+    after = engine.probe()
+    assert (after.pinned_blocks, after.epoch != before.epoch) == (9, True)

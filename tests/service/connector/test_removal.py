@@ -157,3 +157,13 @@ def test_a_pinned_block_that_vllm_evicted_is_warmed_again(start, vocabulary):
     assert engine.probe().epoch != before.epoch
     engine.warm(OPENING)
     assert engine.ask("acme", OPENING).cached == WHOLE
+
+
+def test_a_reset_that_vllm_refuses_changes_nothing(start, vocabulary, salts):
+    engine = start()
+    publish(vocabulary)
+    before = engine.warm(OPENING).receipt
+    engine.add(PRIVATE, salts.for_tenant("bolt"), max_tokens=9)
+    engine.step()
+    assert not engine.scheduler.reset_prefix_cache()
+    assert (engine.ask("acme", OPENING).cached, engine.probe().epoch) == (WHOLE, before.epoch)

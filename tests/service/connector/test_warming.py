@@ -270,3 +270,28 @@ async def test_the_reason_for_a_bypass_reaches_the_operator(front, sidecar, voca
     sidecar.watch(replica)
     await until(lambda: sidecar.status(replica)["fault"])
     assert sidecar.status(replica)["fault"] == "its connector shares nothing: its prefix caching is off"
+
+
+async def test_a_chunk_shorter_than_the_replicas_block_is_not_called_held(front, sidecar, vocabulary):
+    replica = await front(kind="wide blocks")
+    publish(vocabulary, PRIVATE)
+    publish(vocabulary)
+    sidecar.watch(replica)
+    await sidecar.reaches(replica, too_short=1, held=1)
+    assert [replica.cached("acme", [*tokens, 11]) for tokens in (PRIVATE, OPENING)] == [0, 128]
+
+
+async def test_a_reset_between_two_checkpoints_has_all_of_them_sent_again(front, sidecar, vocabulary):
+    replica, tokens = await front(kind="recurrent", checkpoint_tokens=128), ids(1, 300)
+    send = replica.engine.send
+
+    def reset_once_before_the_last(prompt, salt):
+        if prompt == tokens and replica.prompts.count(tokens) == 1:
+            assert replica.engine.scheduler.reset_prefix_cache()
+        return send(prompt, salt)
+
+    replica.engine.send = reset_once_before_the_last
+    publish(vocabulary, tokens)
+    sidecar.watch(replica)
+    await sidecar.reaches(replica, held=1)
+    assert replica.cached("acme", tokens[:200] + PRIVATE) == 128
