@@ -26,7 +26,7 @@ class Trials:
     def __init__(self, model: Any, workload: Workload, cache: Path | None = None, **settings: Any) -> None:
         self._model, self._workload = model, workload
         # A folder for each workload, since an engine deletes the blocks of chunks that its vocabulary lacks.
-        tiers = cache and Tiers(disk=cache / f"blocks-of-{workload.name}")
+        tiers = cache and Tiers(disk=cache / "blocks" / Path(model.name_or_path).name / workload.name)
         settings = {"kv_tokens": KV_TOKENS, "tolerance": 1, "tiers": tiers} | settings
         self.engine = OpenEngine(model, workload.vocabulary, **settings)
         self.engine.always_load_from_tiers()

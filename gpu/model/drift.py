@@ -40,7 +40,7 @@ def average(
         kv.scatter(index[: len(copies[0])], mean.to(kv.dtype), layer)
         deviations.append(torch.stack([_squared_norms(part - mean) for part in parts]).sum(0))
         norms.append(_squared_norms(mean))
-    return _relative(torch.cat(deviations, 1), torch.cat(norms, 1)) / (len(copies) - 1)
+    return _relative(torch.cat(deviations, 1), torch.cat(norms, 1) * (len(copies) - 1))
 
 
 def _squared_norms(kv: torch.Tensor) -> torch.Tensor:
@@ -50,5 +50,5 @@ def _squared_norms(kv: torch.Tensor) -> torch.Tensor:
 
 def _relative(distances: torch.Tensor, norms: torch.Tensor) -> np.ndarray:
     above, below = torch.stack([distances, norms]).flatten(1, 2).cpu().numpy()
-    ratios: np.ndarray = sum(above / np.maximum(below, 1)) / len(above)  # Row by row, for any number of tokens.
+    ratios: np.ndarray = (above / np.maximum(below, 1)).cumsum(0)[-1] / len(above)  # In one order, for any shape.
     return ratios

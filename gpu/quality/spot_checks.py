@@ -28,8 +28,8 @@ GRACE_REQUESTS = 2
 @dataclass
 class _Check:
     request: EngineRequest
-    applies_from: int  # The number of a blend request.
     served_within: float
+    applies_from: int = 0  # The number of a blend request.
     kl: float | None = None  # Stays None if the check fails.
 
 
@@ -66,10 +66,11 @@ class _Ledger:
             self._blended += 1
             return int(self._blended * self._share) > int((self._blended - 1) * self._share)
 
-    def open_check(self, request: EngineRequest, served_within: float) -> _Check:
+    def open_check(self, check: _Check) -> None:
+        """Only once its job is queued, so that no request waits for a check that stands behind it."""
         with self._lock:
-            self._pending.append(_Check(request, self._requests + GRACE_REQUESTS + 1, served_within))
-            return self._pending[-1]
+            check.applies_from = self._requests + GRACE_REQUESTS + 1
+            self._pending.append(check)
 
     def close_check(self, check: _Check, kl: float) -> None:
         with self._lock:
@@ -148,11 +149,12 @@ class _WatchedJob(PromptJob):
     def _finish(self, computed: np.ndarray) -> Generator[Work, None, object]:
         result = yield from super()._finish(computed)
         if self.logits and not self._ledger.is_erased:
-            request, prompt = EngineRequest(lambda: None), replace(self._prompt, reuse="exact", keep=False)
+            prompt = replace(self._prompt, reuse="exact", keep=False)
             reply, logits = self.request.tokens[: len(self.logits)], [row.cpu() for row in self.logits]
-            check = self._ledger.open_check(request, self._tolerance)
+            check = _Check(EngineRequest(lambda: None), self._tolerance)
             with suppress(EngineError):  # The engine is closing.
                 self._submit(_CheckJob(self._context, prompt, reply, logits, self._ledger, check))
+                self._ledger.open_check(check)
         return result
 
 

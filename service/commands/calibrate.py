@@ -40,7 +40,7 @@ DEFAULT_LIMIT, HELD_OUT_EVERY = 120, 3
 _FIRST_SCALE = 0.25  # Only where the fit starts: low enough that the first request is left with an error to measure.
 
 
-class _Trial(NamedTuple):
+class _Case(NamedTuple):
     kind: str
     arguments: dict[str, Any]
     logged: LoggedRequest | None = None
@@ -83,8 +83,8 @@ def run(options: argparse.Namespace) -> None:
         def skip(request: LoggedRequest, error: DedupError) -> None:
             summary.reject(request.file, request.line, str(error), reading_options(options))
 
-        trials = [_Trial("log", each.arguments(tenant_of(each)), each) for each in logged]
-        report = calibrate(engine, trials or list(islice(_shipped_trials(engine), options.limit)), tolerance, skip)
+        cases = [_Case("log", each.arguments(tenant_of(each)), each) for each in logged]
+        report = calibrate(engine, cases or list(islice(_shipped_cases(engine), options.limit)), tolerance, skip)
     report = {"model": options.model, "prompts": "log" if logged else "shipped", **report}
     store_scale(out, engine.fingerprint, **report)
     if options.json:
@@ -97,26 +97,26 @@ def run(options: argparse.Namespace) -> None:
 
 def calibrate(
     engine: "CalibratingEngine",
-    trials: Sequence[_Trial],
+    cases: Sequence[_Case],
     tolerance: float,
     skip: Callable[[LoggedRequest, DedupError], None],
 ) -> dict[str, Any]:
     """Each request is blended at the scale fitted so far, so the fit is best where the tolerance will put requests."""
-    fitting, held_out = _split(trials)
+    fitting, held_out = _split(cases)
     measurements: list[Measurement] = []
 
-    def measure(stage: str, chosen: Sequence[_Trial]) -> Iterator[tuple[str, "Measured"]]:
+    def measure(stage: str, chosen: Sequence[_Case]) -> Iterator[tuple[str, "Measured"]]:
         with terminal.progress() as progress:
-            for trial in progress.track(chosen, description=stage):
+            for case in progress.track(chosen, description=stage):
                 unscaled_tolerance = tolerance / (fit_scale(measurements) or _FIRST_SCALE)
                 try:
-                    yield trial.kind, engine.measure(**trial.arguments, unscaled_tolerance=unscaled_tolerance)
+                    yield case.kind, engine.measure(**case.arguments, unscaled_tolerance=unscaled_tolerance)
                 except DedupError as error:
-                    if trial.logged is None:
+                    if case.logged is None:
                         raise PromptError(
                             f"this model can't take the shipped prompts, so give a log: {error}"
                         ) from None
-                    skip(trial.logged, error)
+                    skip(case.logged, error)
 
     for kind, measured in measure("fitting", fitting):
         if measured.unscaled_kl:
@@ -133,24 +133,24 @@ def calibrate(
     return {"scale": scale, "tolerance": tolerance, "fitted_requests": len(measurements), "held_out": checked}
 
 
-def _shipped_trials(engine: "CalibratingEngine") -> Iterator[_Trial]:
+def _shipped_cases(engine: "CalibratingEngine") -> Iterator[_Case]:
     tokenizer = engine.tokenizer
     for number, (kind, message, reply_start) in enumerate(shipped.prompts()):
         text = f"{message}\n"
         if tokenizer.chat_template:
             messages = [{"role": "user", "content": message}]
             text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        yield _Trial(kind, {"prompt": text + reply_start, "tenant": str(number), "stop": [".", "\n"], "keep": False})
+        yield _Case(kind, {"prompt": text + reply_start, "tenant": str(number), "stop": [".", "\n"], "keep": False})
 
 
-def _split(trials: Sequence[_Trial]) -> tuple[list[_Trial], list[_Trial]]:
+def _split(cases: Sequence[_Case]) -> tuple[list[_Case], list[_Case]]:
     """Whole tenants are held out, since one tenant's requests are alike. With too few, the last requests are."""
-    tenants = list(dict.fromkeys(trial.arguments["tenant"] for trial in trials))
+    tenants = list(dict.fromkeys(case.arguments["tenant"] for case in cases))
     if len(tenants) < HELD_OUT_EVERY:
-        cut = len(trials) - len(trials) // HELD_OUT_EVERY
-        return list(trials[:cut]), list(trials[cut:])
+        cut = len(cases) - len(cases) // HELD_OUT_EVERY
+        return list(cases[:cut]), list(cases[cut:])
     held = set(tenants[HELD_OUT_EVERY - 1 :: HELD_OUT_EVERY])
-    fitting, held_out = ([t for t in trials if (t.arguments["tenant"] in held) == is_held] for is_held in (False, True))
+    fitting, held_out = ([c for c in cases if (c.arguments["tenant"] in held) == is_held] for is_held in (False, True))
     return fitting, held_out
 
 

@@ -5,12 +5,12 @@ from itertools import islice
 from pathlib import Path
 
 import pytest
+from transformers import AutoTokenizer
 
 from corpora import calibration as shipped
 from dedup import Planner, Vocabulary
 from dedup.blend.rules import MIN_MOVED
-from tests.gpu.support import wait_until_idle
-from tests.released.scenario import write_model
+from tests.gpu.support import tiny_model, wait_until_idle
 from tests.service.http.support import User
 from tests.support import ids, text
 
@@ -59,8 +59,10 @@ def test_a_file_that_could_not_be_written_is_refused_before_the_model_is_loaded(
 
 
 @pytest.mark.slow
-def test_without_a_log_it_reports_on_each_kind_of_shipped_prompt(dedup, tmp_path):
-    shown = dedup("calibrate", "--model", write_model(tmp_path / "model"), "--limit", 12, "--tolerance", 1)
+def test_without_a_log_it_reports_on_each_kind_of_shipped_prompt(dedup, smol):
+    tiny_model(vocab_size=49152).save_pretrained("model")
+    AutoTokenizer.from_pretrained(smol).save_pretrained("model")
+    shown = dedup("calibrate", "--model", "model", "--limit", 12, "--tolerance", 1)
     assert all(kind in shown for kind in ("references to private text", "passages", "tools", "Stored in"))
 
 

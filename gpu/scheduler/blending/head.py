@@ -42,7 +42,7 @@ class HeadBuild:
         """The slots of the mean from position `start` on. The lease is promised the others again."""
         pool, built = self._pool, np.arange(start, len(self._variants[0].head_positions), dtype=POSITION)
         places = [variant.head_positions[start:] for variant in self._variants]
-        copies = [table[at] for table, at in zip(self._tables, places, strict=True)]
+        copies: list[Slots] = [table[at] for table, at in zip(self._tables, places, strict=True)]
         physical, shifts = [pool.physical[slots] for slots in copies], [built - at for at in places]
         pool.spread[copies[0]] = average(self._runner.kv, self._runner.ropes, physical, shifts)
         pool.rope_position[copies[0]] = built

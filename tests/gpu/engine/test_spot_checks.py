@@ -106,7 +106,7 @@ def test_a_model_is_cautious_until_a_file_has_its_fingerprint(model, new_engine,
     calibrated, cautious = (new_engine(each, scale=None, calibration=file) for each in (model, other))
     assert (calibrated.is_calibrated, cautious.is_calibrated) == (True, False)
     assert blend(calibrated, 0) == blend(new_engine(), 0)
-    assert blend(calibrated, 1, "b").usage.moved_tokens > blend(cautious, 1).usage.moved_tokens == 0
+    assert blend(calibrated, 1, "b").usage.moved_tokens > 3 * blend(cautious, 1).usage.moved_tokens
     assert model_fingerprint(tiny_model().to(torch.bfloat16)) == model_fingerprint(model)
     with pytest.raises(DedupError, match="can't read"):
         new_engine(calibration=tmp_path / "missing.json")

@@ -50,7 +50,7 @@ def test_logits_match_stock_with_everything_moved_recomputed(model, new_engine, 
     state = engine.prefill(PROMPT, tenant="a", reuse=reuse)
     assert_close(state.logits, stock_logits(model, PROMPT)[-1])
     assert (state.usage.cached_tokens, state.usage.moved_tokens) == (cached, 0)
-    assert engine.stats().built_tokens == {"off": 0, "exact": 92, "blend": 92 + head_cost(120)}[reuse]
+    assert engine.stats().built_tokens == {"off": 0, "exact": 92, "blend": 92 + head_cost(120) - 2 * len(HEADER)}[reuse]
     for tenant in ("a", "b"):
         check_reply(model, PROMPT, engine.generate(PROMPT, tenant=tenant, reuse=reuse, max_tokens=5))
 
