@@ -55,6 +55,7 @@ class BackendInfo:
     completion_tokens: int | None = 16  # The default `max_tokens` of a text completion, as in OpenAI's API.
     engine: EngineName = "embedded"  # Whose way of rendering a prompt is nearest to its own.
     is_sglang: bool = False
+    match_tokens: int | None = None  # Where hits can end inside a block, their unit.
 
 
 async def fetch_info(client: BackendClient, known: BackendInfo) -> BackendInfo:
@@ -138,7 +139,8 @@ def _of_vllm(models: dict[str, ServedModel], metrics: bytes) -> BackendInfo:
     block, blocks = _positive(config.get("block_size")), _positive(config.get("num_gpu_blocks"))
     in_blocks = block * (blocks - 1) if block and blocks else None  # One block is only ever padding.
     kv_tokens = _positive(config.get("kv_cache_size_tokens")) or in_blocks  # Only the first allows for hybrid caches.
-    return BackendInfo(models, kv_tokens, block, started[1].decode(errors="replace") if started else None, bool(config))
+    process, unit = started[1].decode(errors="replace") if started else None, _positive(config.get("prefix_match_unit"))
+    return BackendInfo(models, kv_tokens, block, process, bool(config), match_tokens=unit)
 
 
 def _cache_config(metrics: bytes) -> dict[str, str]:

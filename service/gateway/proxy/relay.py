@@ -197,7 +197,7 @@ class Relay:
             self._metrics.failure(tenant, "error")
         elif reader.complete:
             self._metrics.record(tenant, counts, counts.generated or 0, first and first - self._arrived_at)
-            self._count_would_be_hits(counts, replica.info.block_tokens or 1)
+            self._count_would_be_hits(counts, replica.info.match_tokens or replica.info.block_tokens or 1)
 
     def _count_would_be_hits(self, counts: BackendUsage, block: int) -> None:
         """In shadow mode, count the tokens of a published opening that the backend computed and need not have."""

@@ -3,6 +3,7 @@ import threading
 
 import pytest
 from aiohttp import web
+from aiohttp import web
 
 from dedup import Vocabulary
 from service.http.workers import THREADS_PER_TENANT
@@ -73,6 +74,22 @@ async def test_shadow_counts_what_a_published_opening_would_have_saved(gateway, 
     await scene.admin.ask("/v1/responses", "12", instructions=PROMPT)
     await until(lambda: not scene.gateway.planning._tasks)
     assert [await scene.admin.metric("would_hit_tokens_total", tenant=name) for name in scene.keys] == [96] * 3
+
+
+async def test_shadow_counts_in_the_unit_of_a_hybrid_models_hits(gateway):
+    async def metrics(_):
+        return web.Response(
+            text='vllm:cache_config_info{block_size="256",num_gpu_blocks="99",prefix_match_unit="32"} 1\n'
+        )
+
+    mock = Mock()
+    mock.pages["/metrics"] = metrics
+    scene = await gateway(mock)
+    await scene.admin.publish(PROMPT, scope="public")
+    await scene.admin.call("PUT", "/admin/modes", mode="shadow")
+    await scene.b.ask("/v1/messages", "12", system=PROMPT)
+    await until(lambda: not scene.gateway.planning._tasks)
+    assert await scene.admin.metric("would_hit_tokens_total", tenant="b") == 96
 
 
 async def test_relayed_requests_teach_the_profile_of_a_tenant_that_has_opted_in(gateway):
