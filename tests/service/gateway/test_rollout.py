@@ -3,7 +3,6 @@ import threading
 
 import pytest
 from aiohttp import web
-from aiohttp import web
 
 from dedup import Vocabulary
 from service.http.workers import THREADS_PER_TENANT
