@@ -51,14 +51,11 @@ class Bench:
 
     async def event_cost(self, sent: list[Case]) -> None:
         """The difference between long and short streams. A step is so long that each event is relayed by itself."""
-        steps = self.requests // 2
+        steps = max(self.requests // 2, 1)
         print(f"\nµs of CPU for each further event, in {STREAMS} streams of {steps}")
         self._print_head()
         for case in sent:
-            short = await self._cpu(case, STREAMS, STREAMS)
-            await self.client.set_steps(self.doors["direct"], steps)
-            long = await self._cpu(case, STREAMS, STREAMS, warms_up=False)
-            await self.client.set_steps(self.doors["direct"], 0)
+            short, long = [await self._cpu(case, STREAMS, STREAMS, length) for length in (0, steps)]
             self._print_row(case, 1e6 * (long - short) / steps)
 
     async def delay(self, sent: list[Case]) -> None:
@@ -75,15 +72,20 @@ class Bench:
     def _columns(self) -> list[str]:
         return [name for name in self.doors if name not in ("direct", "shadow")]
 
-    async def _cpu(self, case: Case, count: int, connections: int, warms_up: bool = True) -> np.ndarray:
+    async def _cpu(self, case: Case, count: int, connections: int, steps: int = 0) -> np.ndarray:
         """Each column's median seconds for a request. The servers take turns, so that drift hits all alike."""
-        rounds = []
-        for size in [connections] * warms_up + [max(count, 1)] * self.rounds:
+        client, direct, rounds = self.client, self.doors["direct"], []
+        for _ in range(self.rounds):
             rounds.append(row := [])
             for name in self._columns:
-                used = await self.client.cpu_under_load(self.doors[name], case, size, connections)
+                # Fills its caches, and opens again the connections to the backend that it closed while it waited.
+                await client.set_steps(direct, 0)
+                await client.cpu_under_load(self.doors[name], case, connections, connections)
+                await client.set_steps(direct, steps)
+                used = await client.cpu_under_load(self.doors[name], case, max(count, 1), connections)
                 row += [sum(used), used[0]] if name == "workers" else [sum(used)]
-        return np.median(rounds[warms_up:], axis=0)
+        await client.set_steps(direct, 0)
+        return np.median(rounds, axis=0)
 
     def _print_head(self) -> None:
         names = [*self._columns, *["supervisor"] * ("workers" in self.doors), "on / bare"]
