@@ -11,7 +11,7 @@ from service.gateway.context import GatewayContext, Placement
 from service.gateway.endpoints import COMPLETIONS
 from service.gateway.metrics import FleetMetrics
 from service.gateway.planners import PlannerLoader
-from service.gateway.routing import PromptKeys, Route, Router
+from service.gateway.routing import CAPACITY, PromptKeys, Route, Router
 from service.gateway.warmup.warmer import Warmer
 from service.http.state import ServerState
 
@@ -41,7 +41,9 @@ class LocalPlacement:
 class ControlPlane(GatewayContext):
     """A gateway that checks, warms and chooses its replicas itself. It calls `on_change` when their health changes."""
 
-    def __init__(self, state: ServerState, loader: PlannerLoader, on_change: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self, state: ServerState, loader: PlannerLoader, workers: int = 1, on_change: Callable[[], None] = lambda: None
+    ) -> None:
         super().__init__(state)
         self._loader, self.planners, self._announce = loader, loader.planners, on_change
         self.pool = ReplicaPool(state.settings, self.replicas, self._prepare, self._on_change)
@@ -50,6 +52,7 @@ class ControlPlane(GatewayContext):
         state.metrics.registry.register(FleetMetrics(self.replicas, self.warmer))
         self._routers: dict[str, Router] = {}
         self._routing_secret = b""
+        self._remembered = CAPACITY * workers  # So that more traffic does not shorten its memory.
         state.tenants.on_forget(self._forget)
 
     async def start(self) -> None:
@@ -87,7 +90,9 @@ class ControlPlane(GatewayContext):
             self._routing_secret, self._routers = self.tenants.routing_secret, {}
         if model not in self._routers:
             alone = not self.state.settings.shared_state
-            self._routers[model] = Router(list(self.by_url), self._routing_secret, alone=alone)
+            self._routers[model] = Router(
+                list(self.by_url), self._routing_secret, alone=alone, capacity=self._remembered
+            )
         return self._routers[model]
 
     def _forget(self, tenant: str) -> None:

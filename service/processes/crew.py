@@ -129,7 +129,7 @@ class SupervisorState(ServerState, Collector):
         yield from (up, cpu)
 
     def _make_gateway(self) -> ControlPlane:
-        self.gateway = ControlPlane(self, self._loader, self.publish)
+        self.gateway = ControlPlane(self, self._loader, self._count, self.publish)
         return self.gateway
 
     async def _poll(self, child: Child) -> None:

@@ -2,6 +2,6 @@
 
 from service.gateway.routing.keys import Opening, PromptKeys
 from service.gateway.routing.rendezvous import RendezvousHash
-from service.gateway.routing.router import Route, Router
+from service.gateway.routing.router import CAPACITY, Route, Router
 
-__all__ = ["Opening", "PromptKeys", "RendezvousHash", "Route", "Router"]
+__all__ = ["CAPACITY", "Opening", "PromptKeys", "RendezvousHash", "Route", "Router"]

@@ -18,6 +18,7 @@ from service.gateway.routing.keys import Opening, PromptKeys
 from service.gateway.routing.load import LoadTracker, RoutedAttempt
 from service.gateway.routing.rendezvous import RendezvousHash
 
+CAPACITY = 65_536  # Requests that are remembered, by default.
 WINDOW = 128  # Recent requests that are counted, for each replica.
 SPREAD = 2  # An opening or a tenant gets this many times the replicas that its share of the requests would fill.
 HOT_OPENING, HOT_TENANT = 8, 64  # With fewer recent requests, it gets one replica whatever its share.
@@ -56,7 +57,7 @@ class Router:
     start and end, and their published openings.
     """
 
-    def __init__(self, replicas: Sequence[str], secret: bytes, *, alone: bool = True, capacity: int = 65_536) -> None:
+    def __init__(self, replicas: Sequence[str], secret: bytes, *, alone: bool = True, capacity: int = CAPACITY) -> None:
         require_int("capacity", capacity, 1)
         self._names = tuple(replicas)
         self._numbers = {name: number for number, name in enumerate(self._names)}
