@@ -1,5 +1,7 @@
 """One copy of an opening for every tenant, under each kind of KV cache."""
 
+from contextlib import closing
+
 import pytest
 
 from tests.service.connector.support import DENSE, OPENING, PRIVATE, SPARSE, WHOLE, publish
@@ -99,3 +101,26 @@ def test_a_block_whose_look_ahead_token_was_generated_is_not_shared(start, vocab
     publish(vocabulary, OPENING[:WHOLE])
     warm_up = engine.send(OPENING[:WHOLE], salts.for_warm_up(), max_tokens=4)
     assert engine.ask("acme", OPENING[:WHOLE] + warm_up.tokens + PRIVATE).cached == WHOLE - 16
+
+
+@pytest.mark.parametrize("kind", ["states saved mid-step", "a windowed drafter", "a replayed window and a ring"])
+def test_caches_that_the_stand_in_cant_model_hit_the_opening(vllm_config, vocabulary, salts, kind):
+    from benchmarks.vllm_sharing.engine import Engine, attention, recurrent
+
+    others = {
+        "states saved mid-step": [recurrent("state", num_prefill_checkpoint_blocks=1, prefill_checkpoint_alignment=16)],
+        "a windowed drafter": [attention("draft", "DFlashSlidingWindow", sliding_window=32, num_speculative_tokens=3)],
+        "a replayed window and a ring": [
+            attention("window", "SlidingWindow", sliding_window=32, bounded_replay=True),
+            attention("ring", "CircularBuffer"),
+        ],
+    }
+    publish(vocabulary)
+    with closing(
+        Engine(vllm_config, [attention("full"), *others[kind]], 200, db=str(vocabulary.database.path))
+    ) as engine:
+        receipts = [engine.send(OPENING[:length], salts.for_warm_up()).receipt for length in (142, 150)]
+        assert [(receipt.outcome, receipt.held_tokens) for receipt in receipts] == [("held", 128), ("held", WHOLE)]
+        replies = [engine.send(OPENING + PRIVATE, salts.for_tenant(tenant)) for tenant in ("acme", "bolt")]
+        assert [reply.cached for reply in replies] == [WHOLE, WHOLE]
+        assert engine.blocks_in_use == receipts[-1].pinned_blocks
