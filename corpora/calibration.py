@@ -26,10 +26,13 @@ def published_texts() -> list[str]:
 def prompts() -> Iterator[CalibrationPrompt]:
     """Endless, and the same each time. The kinds take turns, and blend's hardest comes twice as often."""
     data, chance = _data(), random.Random(0)
-    for number in count(0, 2):
-        yield _reference(data["notices"][number % len(data["notices"])], chance)
+    # Each round of the notices starts one further on. Or holding out every third prompt would hold out one notice.
+    size = len(data["notices"])
+    notices = (data["notices"][(number + number // size) % size] for number in count())
+    while True:
+        yield _reference(next(notices), chance)
         yield _passages(data["passages"], chance)
-        yield _reference(data["notices"][(number + 1) % len(data["notices"])], chance)
+        yield _reference(next(notices), chance)
         yield _tool_choice(data["requests"], chance)
 
 

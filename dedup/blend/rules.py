@@ -6,7 +6,7 @@ TAIL = 32  # The last tokens of a prompt that newly moves others: always compute
 MIN_MOVE = 32  # What is left of a match after clipping must be this long to be worth a span.
 MIN_MOVED = 3 * TAIL  # Fewer newly moved tokens in all don't pay for a probe and their repairs.
 DEFAULT_TOLERANCE = 0.02  # In nats of KL divergence for each token of the reply.
-TYPICAL_REPAIR = 0.3  # The share that this comes to on agents' traffic, for estimates that have no model to probe.
+TYPICAL_REPAIR = 0.3  # The share of moved tokens assumed repaired, in estimates that have no model to probe.
 
 
 def require_tolerance(tolerance: float) -> None:

@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 from corpora import calibration as shipped
 from dedup import Planner, Vocabulary
 from dedup.blend.rules import MIN_MOVED
+from service.commands.calibrate import HELD_OUT_EVERY
 from tests.gpu.support import tiny_model, wait_until_idle
 from tests.service.http.support import User
 from tests.support import ids, text
@@ -72,6 +73,12 @@ def test_every_shipped_prompt_has_enough_to_move(smol):
     for each in islice(shipped.prompts(), 12):
         segments = planner.plan(each.message, tenant="a").segments
         assert sum(segment.stop - segment.start for segment in segments if segment.chunk) > MIN_MOVED
+
+
+def test_every_shipped_notice_is_both_fitted_on_and_held_out():
+    prompts = list(islice(shipped.prompts(), 18))
+    starts = [{each.reply_start for each in prompts[first::HELD_OUT_EVERY]} for first in range(HELD_OUT_EVERY)]
+    assert starts == [{each.reply_start for each in prompts}] * HELD_OUT_EVERY
 
 
 async def test_the_measured_error_reaches_the_metrics_and_the_admin_page(serve, make_engine):

@@ -46,7 +46,8 @@ class HeadBuild:
         physical, shifts = [pool.physical[slots] for slots in copies], [built - at for at in places]
         pool.spread[copies[0]] = average(self._runner.kv, self._runner.ropes, physical, shifts)
         pool.rope_position[copies[0]] = built
-        lease.give_back(np.setdiff1d(np.concatenate(self._tables), copies[0]))
+        everything = np.concatenate(self._tables)
+        lease.give_back(everything[~np.isin(everything, copies[0])])
         return copies[0]
 
     def keep_unfinished(self) -> None:
