@@ -29,6 +29,11 @@ FOREIGN_FLAGS = {
     "--enable-response-store",
     "--served-model-name",
     "--kv-transfer-config",
+    "--max-loras",
+    "--max-model-len",
+    "--enable-auto-tool-choice",
+    "--tool-call-parser",
+    "--prefix-match-unit",
     "--stream-interval",
 }
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
