@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dedup.blend.movable import HEAD, MovableRecipe
 from dedup.corpus import tally
 from dedup.corpus.savings import lru
 from dedup.corpus.savings.replay import MODES, Replay, repaired
@@ -20,8 +21,13 @@ class Builds:
     """What building the published chunks costs."""
 
     built: np.ndarray  # For each request, the published tokens that it was the first to need.
+    stored: np.ndarray  # The slots that those take. A movable copy's head is computed more than once.
     used: np.ndarray  # For each request, the published slots that it used.
     touches: np.ndarray
+
+    def __add__(self, other: "Builds") -> "Builds":
+        touches = np.concatenate([self.touches, other.touches])
+        return Builds(self.built + other.built, self.stored + other.stored, self.used + other.used, touches)
 
 
 class TokenCounts:
@@ -37,6 +43,7 @@ class TokenCounts:
         self._outcomes[replay.outcomes["request"]] = replay.outcomes
         self.uses = uses = replay.uses[replay.uses["request"] >= first]
         self.builds = {"exact": self.pay_for(uses[uses["is_prefix"]]), "blend": self.pay_for(uses)}
+        self.builds[AFTER_REPAIR] = self.builds["exact"] + self.pay_for(uses[~uses["is_prefix"]], is_movable=True)
 
         exact, moved = lengths - self._outcomes["prefix"], self._outcomes["moved"]
         share = space.settings["repair"]
@@ -50,7 +57,7 @@ class TokenCounts:
         self.blend_slots = exact - moved + np.ceil(moved * share)
 
     def built(self, policy: str) -> int:
-        builds = self.builds.get("blend" if policy == AFTER_REPAIR else policy)
+        builds = self.builds.get(policy)
         return int(builds.built.sum()) if builds else 0
 
     def computed(self, policy: str) -> int:
@@ -58,7 +65,9 @@ class TokenCounts:
 
     def stored(self, policy: str) -> int:
         """The slots that it takes to keep everything."""
-        return int(self.blend_slots.sum()) + self.built(policy) if policy == "blend" else self.computed(policy)
+        if policy == "blend":
+            return int(self.blend_slots.sum() + self.builds[AFTER_REPAIR].stored.sum())
+        return self.computed(policy)
 
     def curve(self, policy: str, sizes: Sequence[int]) -> list[int]:
         """Tokens computed, after repair, with a cache of each size."""
@@ -72,7 +81,7 @@ class TokenCounts:
         if policy not in MODES:
             slots = (hits["stop"] - hits["start"]) * BLOCK
             return lru.touches(hits["request"], hits["earlier"], slots, slots), requests["length"] // BLOCK * BLOCK
-        slots, builds = self._replay.own_slots[policy], self.builds[policy]
+        slots, builds = self._replay.own_slots[policy], self.builds[AFTER_REPAIR if policy == "blend" else policy]
         parts = [lru.touches(hits["request"], hits["earlier"], slots, slots), builds.touches]
         if policy == "blend":  # History is taken to last as long as the tenant's previous request does.
             previous = tally.earlier_rows(requests["owner"].astype(np.uint64))
@@ -81,7 +90,7 @@ class TokenCounts:
             parts.append(lru.touches(moving, previous[moving], 0, saved[moving]))
         return np.concatenate(parts), self._outcomes[policy] + builds.used
 
-    def pay_for(self, uses: np.ndarray) -> Builds:
+    def pay_for(self, uses: np.ndarray, *, is_movable: bool = False) -> Builds:
         """Count the builds that `uses` need. Chunks that start alike share slots, as in the engine's radix tree."""
         scenario, count = self._replay.scenario, len(self._space.log)
         chunks = {scenario.numbers[chunk.id]: chunk for chunk in scenario.published(self._space)}
@@ -93,11 +102,14 @@ class TokenCounts:
         slots_of = {pair: np.searchsorted(distinct, prefixes) for pair, prefixes in keys.items()}
 
         last_use, built, used = np.full(len(distinct), -1), np.zeros(count, dtype=np.int64), np.zeros(count)
-        rows = []
+        rows, surplus, encoder = [], np.zeros_like(built), self._space.planner.encoder
+        recipe = MovableRecipe(encoder.tokenizer, encoder.template.header, encoder.tokenizer.id_count)
         for pair, (request, _, length, _) in zip(pairs, uses.tolist(), strict=True):
             slots = slots_of[pair][: max(length, 0)]
             before = last_use[slots]
             last_use[slots] = request
+            if is_movable and (new := int((before[:HEAD] < 0).sum())):  # The whole head is built behind each lead.
+                surplus[request] += recipe.scratch(len(slots)) - new
             starts = np.flatnonzero(np.diff(before, prepend=-2))
             for earlier, size in zip(before[starts].tolist(), np.diff(starts, append=len(slots)).tolist(), strict=True):
                 used[request] += size * (earlier != request)
@@ -105,4 +117,4 @@ class TokenCounts:
                     built[request] += size
                 elif earlier != request:
                     rows.append((request, earlier, size, size))
-        return Builds(built, used, np.array(rows, dtype=lru.TOUCH))
+        return Builds(built + surplus, built, used, np.array(rows, dtype=lru.TOUCH))

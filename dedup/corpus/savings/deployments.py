@@ -127,9 +127,11 @@ def work_of(counts: TokenCounts, rendered: np.ndarray) -> dict[Deployment, Deplo
         if setup == "as_sent":
             work[Deployment(engine, "isolated")] = DeploymentWork(alone, np.zeros_like(built), alone)
         work[Deployment(engine, setup)] = DeploymentWork(own, built, own + built)
-    built = counts.builds["blend"].built
+    builds = counts.builds[AFTER_REPAIR]
     return work | {
-        Deployment("embedded", "blend"): DeploymentWork(counts.own[AFTER_REPAIR], built, counts.blend_slots + built)
+        Deployment("embedded", "blend"): DeploymentWork(
+            counts.own[AFTER_REPAIR], builds.built, counts.blend_slots + builds.stored
+        )
     }
 
 
