@@ -49,6 +49,7 @@ def start_on_meta(patches, kind, shape, dtype=torch.bfloat16, **settings):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **shape), dtype=dtype)
     real = rope.RopeTable
     patches.setattr(rope, "RopeTable", lambda frequencies, *rest: real(torch.ones(len(frequencies)), *rest))
+    patches.setattr("gpu.engine.core.model_fingerprint", lambda model: "no values")
     Engine(model, tokenizer=numerals(), **SETTINGS | {"step_tokens": 64} | settings).close()
     return model
 
