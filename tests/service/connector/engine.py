@@ -71,7 +71,7 @@ class Engine(driver.Engine):
         self.connector = self.scheduler.connector
         self.connector.set_xfer_handshake_metadata_pp_aware(handshakes)
         self._aggregator = KVOutputAggregator.from_connector(self.connector, ranks)
-        self.may_be_off = False
+        self.may_be_off = self._is_mid_step = False
 
     @property
     def connector_scheduler(self):
@@ -113,12 +113,16 @@ class Engine(driver.Engine):
         self.scheduler.finish_requests(reply.request.request_id, RequestStatus.FINISHED_ABORTED)
 
     def step(self):
+        self._is_mid_step = True
         super().step()
+        self._is_mid_step = False
         if self._drafts and self._depth == 1:
             running = [request.request_id for request in self.scheduler.running]
             self.scheduler.update_draft_token_ids(DraftTokenIds(running, [[7] * self._drafts for _ in running]))
 
     def check_balance(self):
+        if self._is_mid_step:  # The test has failed, and vLLM would wait for ever for that step's output.
+            return
         self.run()
         self.send([1], None)
         assert self.blocks_in_use == len(self.pinned())
