@@ -13,7 +13,7 @@ from dedup.planning.rendering import PromptArguments, prompt_of
 from dedup.requests.chat import EngineName, Json
 from service.commands.options import MODEL_HELP, Subcommands, add_command, add_db, add_encoding, open_vocabulary
 from service.commands.output import terminal
-from service.commands.prompt_file import add_engine, chat_in, for_engine, read_prompt
+from service.commands.support.prompt_file import add_engine, chat_in, for_engine, read_prompt
 
 
 def register(commands: Subcommands) -> None:

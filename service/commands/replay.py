@@ -38,7 +38,7 @@ from service.commands.output.replay_summary import print_report
 
 if TYPE_CHECKING:
     from gpu import Engine, Reply
-    from service.commands.comparison import Comparison
+    from service.commands.support.comparison import Comparison
 
 _UNNAMED_TENANT = "(none)"
 
@@ -85,7 +85,7 @@ def run(options: argparse.Namespace) -> None:
         if options.reuse == "blend" and options.repair is None and not engine.is_calibrated:
             print(UNCALIBRATED, file=sys.stderr)
         if options.compare:
-            from service.commands.comparison import Comparison
+            from service.commands.support.comparison import Comparison
 
             comparison = Comparison(model, engine, open_engine(options, Vocabulary(), model))
         planner = Planner(vocabulary, engine.tokenizer) if options.arrange else None

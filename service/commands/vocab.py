@@ -32,7 +32,14 @@ from service.commands.options import (
     open_vocabulary,
 )
 from service.commands.output import terminal
-from service.commands.prompt_file import add_engine, chat_in, for_engine, holds_conversation, read_prompt, request_in
+from service.commands.support.prompt_file import (
+    add_engine,
+    chat_in,
+    for_engine,
+    holds_conversation,
+    read_prompt,
+    request_in,
+)
 from service.tenancy.audit_log import audited, command_line_actor
 
 _ID_HELP = "an ID, the start of one, or a name"

@@ -1,0 +1,1 @@
+"""What the commands build on, beside their options and their output."""
