@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from dedup import DedupError, ShortChunkWarning
-from service.commands import analyze, audit, calibrate, demo, plan, replay, serve, tenant, vocab
+from service.commands import analyze, audit, backup, calibrate, demo, doctor, plan, replay, serve, tenant, vocab
 from service.commands.output.terminal import visible
 from service.config.file import configured_db
 
@@ -20,7 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"token-dedup {metadata.version('token-dedup')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (demo, analyze, vocab, plan, replay, calibrate, serve, tenant, audit):
+    for command in (demo, analyze, vocab, plan, replay, calibrate, serve, doctor, tenant, backup, audit):
         command.register(commands)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal may lack a character of a prompt.
         sys.stdout.reconfigure(errors="backslashreplace")
