@@ -1,0 +1,1 @@
+../helm/token-dedup/alerts.yaml
