@@ -13,7 +13,7 @@ from dedup.errors import DedupError, is_number
 from dedup.files import read_text
 
 FORMAT, VERSION = "token-dedup-calibration", 1
-ESTIMATOR = 1  # Rises with any change to the estimate or to the leads, after which a stored scale means nothing.
+ESTIMATOR = 2  # Rises with any change to the estimate or to the leads, after which a stored scale means nothing.
 SHIPPED = Path(__file__).with_name("calibrations.json")
 CAUTIOUS_SCALE = 4.0  # For a model without a calibration.
 _MOST_CHARACTERS = 2**22

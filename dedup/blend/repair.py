@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dedup.blend.rules import TAIL
+from dedup.blend.rules import probe_length
 
 _LEAST_ATTENTION = 1 / 8  # What the least read tokens get, against an even share.
 
@@ -45,7 +45,7 @@ def estimate_kl(moves: Sequence[MovedSpan], harm: np.ndarray, repaired: np.ndarr
 
 def may_pay_for_probe(staleness: np.ndarray, prompt_length: int, scale: float, tolerance: float) -> bool:
     """Whether as many tokens as a probe costs could stay unrepaired, if the prompt's end hardly reads them."""
-    mildest = np.sort(staleness)[:TAIL]
+    mildest = np.sort(staleness)[: probe_length(len(staleness))]
     harm = harm_of(mildest, np.full(len(mildest), _LEAST_ATTENTION / prompt_length), scale)
     return bool(harm.sum() ** 2 <= tolerance)
 

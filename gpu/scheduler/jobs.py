@@ -306,9 +306,8 @@ class PromptJob:
             harm = harm_of(staleness, (yield from gauge.attention()), scale)
         self._measured = gauge.computed
         repaired = policy.choose(MovedPrompt(self._prompt.run.tokens, moves, self._tolerance, harm, gauge.values))
-        return repaired.astype(POSITION), estimate_kl(
-            moves, harm, repaired
-        ) if harm is not None and policy.keeps_tolerance else 0.0
+        estimated_kl = estimate_kl(moves, harm, repaired) if harm is not None and policy.keeps_tolerance else 0.0
+        return repaired.astype(POSITION), estimated_kl
 
     def _decode(self, writer: ReplyWriter, sample: Sample) -> Generator[Work, None, None]:
         kv = self._kv

@@ -43,7 +43,9 @@ class TokenCounts:
         self._outcomes[replay.outcomes["request"]] = replay.outcomes
         self.uses = uses = replay.uses[replay.uses["request"] >= first]
         self.builds = {"exact": self.pay_for(uses[uses["is_prefix"]]), "blend": self.pay_for(uses)}
-        self.builds[AFTER_REPAIR] = self.builds["exact"] + self.pay_for(uses[~uses["is_prefix"]], is_movable=True)
+        encoder = space.planner.encoder
+        recipe = MovableRecipe(encoder.tokenizer, encoder.template.header, encoder.tokenizer.id_count)
+        self.builds[AFTER_REPAIR] = self.builds["exact"] + self.pay_for(uses[~uses["is_prefix"]], recipe)
 
         exact, moved = lengths - self._outcomes["prefix"], self._outcomes["moved"]
         share = space.settings["repair"]
@@ -90,8 +92,11 @@ class TokenCounts:
             parts.append(lru.touches(moving, previous[moving], 0, saved[moving]))
         return np.concatenate(parts), self._outcomes[policy] + builds.used
 
-    def pay_for(self, uses: np.ndarray, *, is_movable: bool = False) -> Builds:
-        """Count the builds that `uses` need. Chunks that start alike share slots, as in the engine's radix tree."""
+    def pay_for(self, uses: np.ndarray, recipe: MovableRecipe | None = None) -> Builds:
+        """Count the builds that `uses` need: of movable copies if there is a `recipe`, and else of exact ones.
+
+        Chunks that start alike share slots, as in the engine's radix tree.
+        """
         scenario, count = self._replay.scenario, len(self._space.log)
         chunks = {scenario.numbers[chunk.id]: chunk for chunk in scenario.published(self._space)}
         pairs = list(
@@ -102,13 +107,12 @@ class TokenCounts:
         slots_of = {pair: np.searchsorted(distinct, prefixes) for pair, prefixes in keys.items()}
 
         last_use, built, used = np.full(len(distinct), -1), np.zeros(count, dtype=np.int64), np.zeros(count)
-        rows, surplus, encoder = [], np.zeros_like(built), self._space.planner.encoder
-        recipe = MovableRecipe(encoder.tokenizer, encoder.template.header, encoder.tokenizer.id_count)
+        rows, surplus = [], np.zeros_like(built)
         for pair, (request, _, length, _) in zip(pairs, uses.tolist(), strict=True):
             slots = slots_of[pair][: max(length, 0)]
             before = last_use[slots]
             last_use[slots] = request
-            if is_movable and (new := int((before[:HEAD] < 0).sum())):  # The whole head is built behind each lead.
+            if recipe and (new := int((before[:HEAD] < 0).sum())):  # The whole head is built behind each lead.
                 surplus[request] += recipe.scratch(len(slots)) - new
             starts = np.flatnonzero(np.diff(before, prepend=-2))
             for earlier, size in zip(before[starts].tolist(), np.diff(starts, append=len(slots)).tolist(), strict=True):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dedup.blend.rules import MIN_MOVE, TAIL
+from dedup.blend.rules import MIN_MOVE, TAIL, probe_length
 from dedup.corpus.advice import Adviser, Move
 from dedup.corpus.scenarios import Scenario
 from dedup.corpus.work.runners import Runner
@@ -141,4 +141,5 @@ def repaired(moved: np.ndarray, share: float) -> np.ndarray:
     """The tokens that blend computes for each request's `moved` ones: its repairs, and the probe that chose them."""
     repairs = np.ceil(moved * share).astype(np.int64)
     probed = (repairs > 0) & (repairs < moved)
-    return np.asarray(repairs + TAIL * probed)
+    repairs[probed] += np.fromiter(map(probe_length, moved[probed].tolist()), np.int64)
+    return np.asarray(repairs)

@@ -5,7 +5,7 @@ from collections.abc import Generator, Sequence
 import numpy as np
 
 from dedup.blend.repair import MovedSpan, moved_positions
-from dedup.blend.rules import TAIL
+from dedup.blend.rules import probe_length
 from dedup.blend.samples import sample_passes, staleness_of
 from gpu.errors import NotFiniteError
 from gpu.kvcache.indices import ABSENT, POSITION, Positions
@@ -41,13 +41,14 @@ class MoveGauge:
 
     def attention(self) -> Generator[Work, None, np.ndarray]:
         """The probe: the share of its attention that the prompt's tail pays to each moved token."""
-        tail = np.arange(self._kv.length - TAIL, self._kv.length, dtype=POSITION)
+        moved = moved_positions(self._moves)
+        tail = np.arange(self._kv.length - probe_length(len(moved)), self._kv.length, dtype=POSITION)
         work = yield from self._trial(tail)
         mass: np.ndarray = work.result.cpu().numpy().sum(0, dtype=np.float64)
         self._kv.lease.give_back(work.block_table[tail])
         if not np.isfinite(mass).all():
             raise NotFiniteError
-        shares: np.ndarray = mass[moved_positions(self._moves)] / mass.sum()
+        shares: np.ndarray = mass[moved] / mass.sum()
         return shares
 
     def values(self, layer: int) -> np.ndarray:

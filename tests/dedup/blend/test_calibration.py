@@ -10,7 +10,7 @@ from dedup.blend import calibration
 from dedup.blend.calibration import SHIPPED, Measurement, find_scale, fit_scale, read_calibrations, store_scale
 from dedup.blend.tightening import WINDOW, Tightening
 
-VERSION_1 = {"format": "token-dedup-calibration", "version": 1, "models": {"abc": {"scale": 0.5, "estimator": 1}}}
+VERSION_1 = {"format": "token-dedup-calibration", "version": 1, "models": {"abc": {"scale": 0.5, "estimator": 2}}}
 
 
 def measurements(kind, ratio, count):
@@ -42,7 +42,7 @@ def test_a_file_keeps_one_scale_for_each_model(tmp_path):
 def test_format_version_1_opens_until_the_estimate_changes(tmp_path, monkeypatch, encoding):
     (file := tmp_path / "calibration.json").write_text(json.dumps(VERSION_1), encoding)
     assert find_scale("abc", file) == 0.5
-    monkeypatch.setattr(calibration, "ESTIMATOR", 2)
+    monkeypatch.setattr(calibration, "ESTIMATOR", 3)
     assert find_scale("abc", file) is None
 
 

@@ -45,7 +45,7 @@ def stock_continuation(model, caches, tokens, start):
 def test_usage_counts_the_probe_and_the_repairs(vocabulary, engine):
     vocabulary.publish(text(DOCUMENT))
     usage = blend(engine, [*ids(3, 25), *DOCUMENT, *QUESTION]).usage
-    assert usage == Usage(prompt_tokens=265, cached_tokens=170, moved_tokens=170, computed_tokens=25 + 30 + 40 + 32)
+    assert usage == Usage(prompt_tokens=265, cached_tokens=170, moved_tokens=170, computed_tokens=25 + 30 + 40 + 11)
 
 
 def test_without_repair_the_result_is_stock_attention_over_the_mean_of_the_chunks_builds(model, vocabulary, new_engine):
@@ -63,7 +63,7 @@ def test_the_repairs_follow_the_stock_models_attention_times_the_spread_of_its_b
     state = engine.prefill([*ids(3, 25), *DOCUMENT, *QUESTION], tenant="a", reuse="blend")
     mean, builds = stock_movable(model, DOCUMENT, 25)
     probe = stock_continuation(
-        model, [(stock_cache(model, ids(3, 25)), slice(None)), (mean, slice(None))], QUESTION[8:], 233
+        model, [(stock_cache(model, ids(3, 25)), slice(None)), (mean, slice(None))], QUESTION[-11:], 254
     )
     attended = sum(layer[0].sum((0, 1)) for layer in probe.attentions)[25:225]
     spread = sum(

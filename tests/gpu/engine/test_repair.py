@@ -25,14 +25,16 @@ def test_a_lower_tolerance_computes_more_and_comes_closer(model, vocabulary, new
         return sum(state.usage.computed_tokens for state in states), float(sum(errors))
 
     work, errors = zip(*(outcome(new_engine(tolerance=tolerance)) for tolerance in (1, 0.03, 1e-9)), strict=True)
-    assert 8 * (150 + 32 + 32) == work[0] < work[1] < work[2] == 8 * 382
+    assert 8 * (150 + 32 + 11) == work[0] < work[1] < work[2] == 8 * 382
     assert errors[0] > errors[1] > 1e-2 > errors[2]
 
 
 def test_what_a_sliding_window_hides_from_the_probe_is_repaired_too(vocabulary):
     vocabulary.publish(text(DOCUMENT))
     model, prompt = tiny_model("mistral", sliding_window=100, num_hidden_layers=4), [*ids(3, 99), *DOCUMENT, *QUESTION]
-    check_reply(model, prompt, blend(engine_of(model, vocabulary, tolerance=1e-6), prompt))
+    reply = blend(engine_of(model, vocabulary, tolerance=1e-6), prompt)
+    assert 0 < reply.usage.moved_tokens < 20  # The probe sees only the last 70.
+    assert_close(reply.logprobs, stock_logits(model, prompt)[-1].log_softmax(-1)[reply.tokens], 1e-3)
 
 
 def test_an_own_passage_is_repaired_as_far_as_its_samples_show_it_to_be_stale(new_engine):
@@ -43,7 +45,7 @@ def test_an_own_passage_is_repaired_as_far_as_its_samples_show_it_to_be_stale(ne
 
     edited, replaced = behind([*ids(3, 30), 7, *ids(3, 60)[31:]]), behind(ids(4, 200))
     assert edited.moved_tokens > 200 > 100 > replaced.moved_tokens
-    assert replaced.computed_tokens == 440 - replaced.moved_tokens + (4 + 200 // 32) + 32
+    assert replaced.computed_tokens == 440 - replaced.moved_tokens + (4 + 200 // 32) + 11
 
 
 def test_samples_see_an_insertion_between_two_own_passages(new_engine):
@@ -61,7 +63,14 @@ def test_a_published_passage_that_the_prompt_has_already_said_is_sampled(vocabul
         blend(new_engine(tolerance=1), [7, *before, 8, *DOCUMENT, *QUESTION]).usage
         for before in (ids(3, 50), DOCUMENT[70:120])
     )
-    assert (fresh.computed_tokens, repeated.computed_tokens) == (92 + 32, 92 + 32 + 5)
+    assert (fresh.computed_tokens, repeated.computed_tokens) == (92 + 11, 92 + 11 + 5)
+
+
+@pytest.mark.parametrize(("moved", "probe"), [(96, 6), (200, 11), (607, 31), (700, 32)])
+def test_a_probe_costs_at_most_a_twentieth_of_a_full_prefill(vocabulary, new_engine, moved, probe):
+    vocabulary.publish(text(document := ids(1, moved)))
+    usage = blend(new_engine(tolerance=1, kv_tokens=3000), [7, *document, *ids(2, 32)]).usage
+    assert usage.computed_tokens - (usage.prompt_tokens - usage.cached_tokens) == probe <= usage.prompt_tokens / 20
 
 
 def test_where_the_tolerance_leaves_nothing_to_save_no_probe_is_run(model, vocabulary, new_engine):
