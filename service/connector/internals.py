@@ -32,7 +32,12 @@ class PrefixCache:
             _kinds(manager.kv_cache_config) <= _DENSE,
         )
         self.hashes_per_block = self.geometry.block_size // self._hash_size
-        self._pinned: Counter[int] = Counter()
+        self.token_bytes = sum(  # A window or a recurrent state does not grow with the prompt.
+            spec.page_size_bytes // group.block_size
+            for group in manager.kv_cache_config.kv_cache_groups
+            for spec in (group.kv_cache_specs.values() if group.manager_cls.__name__ in _DENSE else ())
+        )
+        self._pinned: Counter[int] = Counter()  # Pins, and blocks that are being saved. A reset must undo both.
 
     def intercept(self, public_hashes: Callable[[Any, int], list[bytes]], after_reset: Callable[[], None]) -> None:
         """Have look-ups start with `public_hashes(request, longest hit allowed)`, in place of the request's own.

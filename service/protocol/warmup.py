@@ -55,6 +55,7 @@ class WarmupReceipt:
     budget_blocks: int = 0
     host_blocks: int = 0
     reason: str | None = None
+    token_bytes: int = 0  # The KV that each further token of a prompt takes on one device.
 
     def to_params(self) -> dict[str, Any]:
         return {_FIELD: {"version": VERSION, **asdict(self)}}

@@ -41,6 +41,7 @@ class ConnectorScheduler:
         self._host = host
         self._senders = senders
         self._loras = loras
+        self._adapters = loras.digests()  # As of the last warm-up.
         self._openings = watcher.openings
         self._block_size = cache.geometry.block_size
         self._warmups = WarmupHandler(cache, pins, host)
@@ -113,10 +114,11 @@ class ConnectorScheduler:
         state = self._requests.pop(request.request_id, None)
         if state is None or state.sender is None or not state.sender.is_warmup:
             return None
-        if has_forgotten := self._loras.forget_unloaded():
+        if self._loras.forget_unloaded():
             self._warmups.new_epoch()  # In case it is the gateways that were away.
-        if has_forgotten or (state.adapter and state.adapter.digest):  # It may have replaced another of its name.
-            self._warmups.keep_only(self._openings, self._loras.digests())
+        known, self._adapters = self._adapters, self._loras.digests()
+        if known - self._adapters:  # One was unloaded, or replaced by another of its name.
+            self._warmups.keep_only(self._openings, self._adapters)
         return self._warmups.finish(state, self._openings, block_table)
 
     def reset(self) -> None:

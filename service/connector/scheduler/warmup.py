@@ -49,7 +49,7 @@ class WarmupHandler:
         if state is self._active and self._fetch_job is not None:
             if not self._host.is_done(self._fetch_job):
                 return False
-            self._end_fetch(self._shareable_keys(state, openings))
+            self._end_fetch(self._shareable(state.keys(openings), state, openings))
         return state.outcome is not None
 
     def finish(self, state: RequestState, openings: OpeningTree, block_table: list[int]) -> WarmupReceipt:
@@ -82,6 +82,7 @@ class WarmupHandler:
             budget_blocks=self._pins.budget,
             host_blocks=len(self._host),
             reason=why_bypassed if outcome == "bypassed" else None,
+            token_bytes=self._cache.token_bytes,
         )
 
     def release_saved(self) -> None:
@@ -124,7 +125,7 @@ class WarmupHandler:
         self._active = state
         # vLLM's hashes name an adapter, but don't cover its contents.
         internals.rehash(state.request, digest(secret=self._secret, adapter=state.adapter.digest))
-        missing = [key for key in self._shareable_keys(state, openings) if key not in self._pins]
+        missing = [key for key in self._shareable(state.keys(openings), state, openings) if key not in self._pins]
         self._fetch_job = self._host.start_fetch(missing)
         return "held"
 
@@ -139,7 +140,7 @@ class WarmupHandler:
         self._has_overflowed |= not pinning.had_room
         held = self._pins.longest_hit(adapter, path)
         if self._host.capacity:
-            block_ids, shareable = dict(zip(keys, block_table, strict=False)), self._shareable_keys(state, openings)
+            block_ids, shareable = dict(zip(keys, block_table, strict=False)), self._shareable(keys, state, openings)
             saved = self._host.save({key: block_ids[key] for key in keys[held:] + self._host.unshared(shareable)})
             self._cache.pin(saved)
             self._saving += saved
@@ -161,6 +162,6 @@ class WarmupHandler:
     def _shares(self, state: RequestState) -> bool:
         return bool(self._host.model and state.adapter and state.adapter.is_shareable)
 
-    def _shareable_keys(self, state: RequestState, openings: OpeningTree) -> list[BlockKey]:
+    def _shareable(self, keys: list[BlockKey], state: RequestState, openings: OpeningTree) -> list[BlockKey]:
         """The blocks that may go to and come from the remote store. A group's never leave the replica."""
-        return [key for key in state.keys(openings) if openings.is_public(key.prefix)] if self._shares(state) else []
+        return [key for key in keys if openings.is_public(key.prefix)] if self._shares(state) else []
