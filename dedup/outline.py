@@ -25,6 +25,11 @@ def pointer(number: int) -> str:
     return f"(See note {number} in the system notes.)"
 
 
+def is_pointer(line: str) -> bool:
+    number = line.removeprefix("(See note ").partition(" ")[0]
+    return number.isdecimal() and len(number) < 10 and line == pointer(int(number))
+
+
 class ToolFingerprint(NamedTuple):
     """What tells a tool from its other versions, and the length of its JSON."""
 

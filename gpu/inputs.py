@@ -1,12 +1,13 @@
 """From a caller's prompt or cord to checked tokens and the published text in them. Needs no lock and no device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from dedup import Cord, CordError, DedupError, PromptError, Segment
 from dedup.blend.rules import require_tolerance
 from dedup.identity import history_prefix, is_history_id
 from dedup.matching.scan import Match
+from dedup.planning.opening_use import OpeningUse
 from dedup.planning.planner import CordPlanner
 from dedup.planning.published import Published, PublishedChunk
 from dedup.requests.options import REUSE_MODES, Reuse
@@ -74,6 +75,16 @@ class InputProcessor:
         movable = [match for match in matches if reuse == "blend" and self.can_build(match.chunk)]
         opening, length = published.longest_prefix(run.tokens)
         return ProcessedPrompt(tenant, salt, reuse, options.keep, run, opening, length, movable, options.tolerance)
+
+    def opening_use(self, prompt: ProcessedPrompt) -> OpeningUse:
+        """For the server's figures. Only `blend` has matched the whole prompt so far."""
+        published = self._catalog.for_tenant(prompt.tenant) if prompt.reuse != "off" else Published(())
+
+        def matched() -> Iterator[tuple[str, int]]:
+            for match in prompt.matches or published.match(prompt.run):
+                yield match.chunk.id, match.stop - match.start
+
+        return OpeningUse.of(prompt.run.tokens, prompt.opening, prompt.opening_length, published, matched())
 
 
 def _verified(

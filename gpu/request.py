@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from dedup.planning.opening_use import OpeningUse
 from gpu.errors import EngineError
 from gpu.outputs import Delta, Reply
 
@@ -97,6 +98,7 @@ class EngineRequest(Request):
     def __init__(self, start_stepping: Callable[[], None]) -> None:
         super().__init__(start_stepping)
         self.arrived = time.perf_counter()
+        self.opening_use: Callable[[], OpeningUse] = OpeningUse  # Only a server pays for working it out.
 
     @property
     def text(self) -> str:

@@ -11,8 +11,9 @@ from service.config.settings import Settings
 from service.http import openapi
 from service.http.backend import Backend
 from service.http.middleware import admit_caller, render_errors, report_arranging
-from service.http.routes import chunks, operations, plan, privacy
+from service.http.routes import chunks, dashboard, nominations, operations, plan, privacy
 from service.http.state import STATE, ServerState
+from service.http.tracing.tracer import add_request_id
 from service.plan_only import PlanOnlyBackend
 from service.tenancy.admission import RateLimits
 
@@ -34,14 +35,20 @@ def create_app(
 
 def assemble(settings: Settings, make_state: Callable[[RateLimits], ServerState]) -> web.Application:
     """The application around some kind of state, connected to the shared state if the settings name one."""
-    if not settings.shared_state:
-        return app_for(make_state(RateLimits()))
+    app = _shared(settings, make_state) if settings.shared_state else app_for(make_state(RateLimits()))
+    app.cleanup_ctx.append(app[STATE].nominating.lifespan)  # A gateway's workers leave this to their supervisor.
+    return app
+
+
+def _shared(settings: Settings, make_state: Callable[[RateLimits], ServerState]) -> web.Application:
     from service.sharing.sidecar import Sidecar  # Needs the `valkey` extra.
 
+    assert settings.shared_state
     sidecar = Sidecar(settings.shared_state, settings.db)
     app = app_for(state := make_state(sidecar.rates))
     sidecar.catch_up(state.vocabulary)  # Before the backend starts: a gateway derives its salts from the shared secret.
     state.metrics.registry.register(sidecar)
+    state.nominating.nominator.exchange = sidecar.sightings
     state.readiness_checks.append(sidecar.require_synced)
     app.cleanup_ctx.insert(0, sidecar.lifespan)
     return app
@@ -54,11 +61,12 @@ def app_for(state: ServerState) -> web.Application:
         handler_args={"auto_decompress": False},  # `read_json` does it, within the caller's limits.
     )
     app[STATE] = state
-    app.on_response_prepare.append(report_arranging)
+    app.on_response_prepare.extend([report_arranging, add_request_id])
     app.cleanup_ctx.append(state.backend.lifespan)
     app.cleanup_ctx.append(state.follower.lifespan)
     app.on_cleanup.append(lambda _: state.close())
-    openapi.add_routes(app, [plan.routes, chunks.routes, privacy.routes, operations.routes, *state.backend.routes])
+    common = [module.routes for module in (plan, chunks, nominations, privacy, operations, dashboard)]
+    openapi.add_routes(app, [*common, *state.backend.routes])
     return app
 
 

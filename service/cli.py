@@ -9,7 +9,20 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from dedup import DedupError, ShortChunkWarning
-from service.commands import analyze, audit, backup, calibrate, demo, doctor, plan, replay, serve, tenant, vocab
+from service.commands import (
+    analyze,
+    audit,
+    backup,
+    calibrate,
+    demo,
+    doctor,
+    nominations,
+    plan,
+    replay,
+    serve,
+    tenant,
+    vocab,
+)
 from service.commands.output.terminal import visible
 from service.config.file import configured_db
 
@@ -20,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"token-dedup {metadata.version('token-dedup')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (demo, analyze, vocab, plan, replay, calibrate, serve, doctor, tenant, backup, audit):
+    for command in (demo, analyze, vocab, nominations, plan, replay, calibrate, serve, doctor, tenant, backup, audit):
         command.register(commands)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal may lack a character of a prompt.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -35,6 +48,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except DedupError as error:
         print(f"error: {visible(str(error))}", file=sys.stderr)
+        return 1
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        print(
+            "error: this runs a model, which needs torch: use the image `embedded`, or `pip install .`", file=sys.stderr
+        )
         return 1
     except BrokenPipeError:  # As in `dedup vocab list | head`.
         _drop_output()

@@ -145,9 +145,7 @@ async def test_the_reference_names_every_route_and_exactly_the_metrics_that_are_
     listed = {re.sub(r"\b[A-Z]+\b", "*", path) for path in re.findall(r"/[\w/]+", spans)}
     assert {re.sub(r"\{\w+\}", "*", route) for route in routes} - listed == set()
 
-    tables = "".join(
-        prose(page).partition("\n## Metrics")[2].partition("\n## ")[0] for page in (operations, shared_state)
-    )
+    tables = prose(DOCS / "reference/metrics.md") + prose(shared_state).partition("\n## Metrics")[2].split("\n## ")[0]
     tabled = re.findall(r"`(?:dedup_)?(\w+)`", " ".join(re.findall(r"^\| ([^|]+)", tables, re.MULTILINE)))
     mentioned = [name for page in PAGES for name in re.findall(r"\bdedup_(\w+)", page.read_text())]
     assert {*tabled, *mentioned} == metrics

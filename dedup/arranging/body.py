@@ -15,6 +15,10 @@ from dedup.requests.reader import Api, read_chat
 NOTES_START, NOTES_END = "<system_notes>\n", "\n</system_notes>"
 
 _TEXT_TYPES = ("text", "input_text")
+_PREAMBLE_OPTIONS = (
+    *("model", "tool_choice", "chat_template_kwargs"),
+    *("reasoning", "reasoning_effort", "thinking", "output_config"),
+)
 
 
 class _BodyFormat(NamedTuple):
@@ -64,6 +68,10 @@ class EditableBody:
         return [self._entry(tool) for _, tools in self._tool_lists for tool in tools]
 
     @property
+    def tool_lists(self) -> list[list[Any]]:
+        return [tools for _, tools in self._tool_lists]
+
+    @property
     def has_turns(self) -> bool:
         return bool(self._turns)
 
@@ -71,6 +79,15 @@ class EditableBody:
     def is_arranged(self) -> bool:
         user = self._first_user()
         return user is not None and next(_texts_of(user["content"]), (None, ""))[1].startswith(NOTES_START)
+
+    def preamble_options(self) -> Json:
+        return {name: self._body[name] for name in _PREAMBLE_OPTIONS if name in self._body}
+
+    def preamble(self) -> Json:
+        """A body with only what decides the start of the prompt, and one fixed turn in place of the conversation."""
+        own = {name: self._body[name] for name in ("tools", self._format.system) if name and name in self._body}
+        turns = [*self._turns[: self._lead], {"role": "user", "content": "."}]
+        return self.preamble_options() | own | {self._format.turns: turns}
 
     def rewritten(self, texts: Sequence[str | None], notes: str, first_tools: Sequence[int]) -> Json:
         """A body with new `texts`, of which None is one that has moved whole, and with `notes` behind them."""

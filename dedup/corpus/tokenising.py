@@ -118,12 +118,12 @@ def tokenise_batch(
     }
 
 
-def encode_chat(encoder: PromptEncoder, chat: Chat) -> Tokens:
+def encode_chat(encoder: PromptEncoder, chat: Chat, keep: bool = True) -> Tokens:
     """A chat's tokens, as the engine that it was read for renders it."""
     if chat.engine == "embedded":
         parse_arguments(chat.messages)
     prompt, tools, variables = prompt_of(chat, encoder.template)
-    return encoder.encode(prompt, tools, MEMO, chat_template_kwargs=variables)
+    return encoder.encode(prompt, tools, MEMO, keep=keep, chat_template_kwargs=variables)
 
 
 def _batches(space: Workspace, records: Iterable[Record]) -> Iterator[dict[str, Any]]:

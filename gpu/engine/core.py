@@ -1,6 +1,7 @@
 """Assembles an engine from its parts, and turns calls into jobs for its scheduler."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from dedup import Cord, PromptError, Vocabulary, VocabularyError
@@ -144,6 +145,7 @@ class EngineCore:
         least = max(options.min_tokens, 1)
         processed, room = self._accept(prompt, tenant, options, least if options.truncate_reply else wanted or least)
         sampling.read_prompt(processed.run.tokens)
+        request.opening_use = partial(self.inputs.opening_use, processed)
         request.prompt_end = self.planner.encoder.tokenizer.decode(processed.run.tokens[-PROMPT_END_TOKENS:].tolist())
         return self._job(request, processed, min(wanted or max(DEFAULT_MAX_TOKENS, least), room), writer)
 

@@ -44,7 +44,18 @@ _FOR_AN_ENGINE = (
     *(flag for flag in _ENGINE_FLAGS if flag != "kv_tokens"),
     *("cuda_graphs", "merge_seconds", "disk_bytes", "private_on_disk"),
 )
-_FLAGS = ("model", "tokenizer", "backends", "model_aliases", "workers", "db", "host", "port", *_ENGINE_FLAGS)
+_FLAGS = (
+    "model",
+    "tokenizer",
+    "backends",
+    "model_aliases",
+    "workers",
+    "db",
+    "host",
+    "port",
+    "access_log",
+    *_ENGINE_FLAGS,
+)
 
 
 def register(commands: Subcommands) -> None:
@@ -92,6 +103,7 @@ def register(commands: Subcommands) -> None:
     parser.add_argument(
         "--spot-checks", type=float, metavar="SHARE", help="of blended requests, also computed in full (default: 0)"
     )
+    parser.add_argument("--access-log", metavar="FILE", help="a line of JSON for each request, or - to print them")
     parser.add_argument("--config", metavar="FILE", help="settings and tenants' policies, in TOML")
     parser.set_defaults(run=run)
 

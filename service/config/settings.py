@@ -55,6 +55,7 @@ class Policy(BaseModel, extra="forbid", frozen=True):
     narrow_by: tuple[NarrowingField, ...] = NARROWING_FIELDS
     normalise: bool = False
     arrange: bool = False
+    nominate: bool = False
     reply_cache_seconds: Seconds = 0
     profile: bool = False
 
@@ -112,11 +113,21 @@ class Settings(BaseModel, extra="forbid", frozen=True):
     max_bytes_in_flight: Positive = 512 * 2**20
     tenant_memory_bytes: Positive = 2 * 2**30
     drain_seconds: Seconds = 25
+    price: Annotated[Number, Field(ge=0)] | None = None
+    nominee_tenants: Annotated[Integer, Field(ge=2, le=100)] = 3
+    reference_tenants: tuple[Name, ...] = ()
+    retire_seconds: Interval = 14 * 86_400
+    access_log: Path | None = None
+    otlp_endpoint: Annotated[str, Field(pattern=r"^https?://\S+$")] | None = Field(None, repr=False)
     defaults: Policy = Policy()
     tenants: dict[str, Policy] = {}
 
     def policy(self, tenant: str) -> Policy:
         return self.tenants.get(tenant, self.defaults)
+
+    @property
+    def nominates(self) -> bool:
+        return bool(self.reference_tenants) or any(each.nominate for each in (self.defaults, *self.tenants.values()))
 
     def models_meant_by(self, name: object) -> list[str]:
         """What a request's `model` may stand for, best first: itself, its own alias, and those whose pattern fits."""
@@ -140,6 +151,11 @@ class Settings(BaseModel, extra="forbid", frozen=True):
         if not isinstance(given := [backends] if isinstance(backends, str) else backends, list):
             return backends
         return [one for entry in given for one in (_split(entry) if isinstance(entry, str) else [entry])]
+
+    @field_validator("reference_tenants", mode="before")
+    @classmethod
+    def _split_names(cls, names: object) -> object:
+        return [name.strip() for name in names.split(",")] if isinstance(names, str) else names
 
     @field_validator("model_aliases", mode="before")
     @classmethod
@@ -243,7 +259,8 @@ def _explain(problem: ErrorDetails, origins: Mapping[str, str]) -> str:
     origin = origins[path[0]]
     key = f"{ENVIRONMENT_PREFIX + path[0].upper() if origin == _ENVIRONMENT else '.'.join(path)} {origin}"
     if problem["type"] == "tuple_type":
-        example = '["http://127.0.0.1:8001"]' if path[0] == "backends" else '["exact", "off"]'
+        examples = {"backends": '["http://127.0.0.1:8001"]', "reference_tenants": '["canary"]'}
+        example = examples.get(path[0], '["exact", "off"]')
         return f"{key} must be a list, such as {example}"
     if problem["type"] != "extra_forbidden":
         return f"{key} is wrong: {cause}"

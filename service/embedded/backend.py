@@ -19,6 +19,7 @@ from service.http.state import ServerState
 from service.protocol.errors import ApiError
 from service.protocol.parsing.reply import ReplySyntax
 from service.protocol.request import Json
+from service.savings.caches import Place
 
 
 class EmbeddedBackend(Backend):
@@ -31,6 +32,7 @@ class EmbeddedBackend(Backend):
         self._state, self._engine = state, engine
         self.planners = state.load_planner(tokenizer)
         self._syntax = ReplySyntax.of(engine.tokenizer)
+        self._token_bytes = engine.stats().bytes_per_token
         self._limited: set[str] = set()  # The tenants whose limits the engine has been given.
         for tenant in [*state.settings.tenants, *state.authenticator.tenants_at_start]:
             if self._needs_limits(tenant):
@@ -82,6 +84,9 @@ class EmbeddedBackend(Backend):
 
     def kv_stats(self) -> tuple[Json, dict[str, int]]:
         return asdict(self._engine.stats()), self._engine.tenant_tokens()
+
+    def shared_token_bytes(self, place: Place) -> int:
+        return self._token_bytes
 
     def blend_stats(self) -> Json:
         settings = self._state.settings

@@ -10,14 +10,23 @@ from functools import partial
 
 import orjson
 
+from dedup import DedupError
+from dedup.identity import digest
+from dedup.planning.opening_use import OpeningUse
+from dedup.planning.rendering import prompt_of
 from dedup.requests.options import SamplingParams
+from dedup.requests.reader import Api
 from gpu import Delta, Engine, Request, Usage
+from gpu.request import EngineRequest
 from service.embedded.constraints import constraint_of
 from service.embedded.reply_cache import CachedReply, ReplyCache, WritePermit
 from service.http.state import ServerState
+from service.http.tracing.record import RequestRecord
+from service.protocol.errors import ApiError
 from service.protocol.parsing.reply import ReplyParser, ReplySyntax
 from service.protocol.request import GenerationRequest, Json, Prompt
 from service.protocol.transcript import ChoiceUpdate, Finish, TextDelta, TokenLogprob, Transcript
+from service.savings.ledger import ReplyReuse
 from service.tenancy.caller import Caller
 
 Events = AsyncGenerator[TextDelta | Finish, None]
@@ -48,7 +57,17 @@ class Generation:
     Call `start`, and read `updates`, inside `with generation.running()`.
     """
 
-    def __init__(self, context: EmbeddedContext, caller: Caller, parsed: GenerationRequest, body: Json) -> None:
+    def __init__(
+        self,
+        context: EmbeddedContext,
+        caller: Caller,
+        parsed: GenerationRequest,
+        body: Json,
+        api: Api | None,
+        record: RequestRecord,
+    ) -> None:
+        self._record = record
+        self._as_sent = (body, api) if api and parsed.arranged and any(parsed.arranged.values()) else None
         self._state, self._engine, self._replies = context.state, context.engine, context.replies
         self._caller, self._parsed, self._syntax = caller, parsed, context.syntax
         self._reuse, self._salt = caller.reuse(parsed.reuse), caller.salt(body)
@@ -81,10 +100,10 @@ class Generation:
                 prompt_ends.append(reply.prompt_end)
                 self._streams.append(self._replayed(reply))
             else:
-                request = await workers.run(tenant, partial(self._submit, job))
+                request, opening = await workers.run(tenant, partial(self._submit, job))
                 prompt_tokens.append(request.prompt_tokens)
                 prompt_ends.append(request.prompt_end)
-                self._streams.append(self._generated(request, job.key))
+                self._streams.append(self._generated(request, opening, job.key))
         parsers = await workers.run(tenant, lambda: [ReplyParser(self._parsed, self._syntax, e) for e in prompt_ends])
         return Transcript(self._parsed, self._reuse, prompt_tokens, parsers)
 
@@ -140,19 +159,20 @@ class Generation:
                 jobs.append(_ChoiceJob(prompt, options, key))
         return jobs
 
-    def _submit(self, job: _ChoiceJob) -> Request:
+    def _submit(self, job: _ChoiceJob) -> tuple[Request, OpeningUse]:
         request = self._engine.submit(job.prompt, tenant=self._caller.tenant, **job.options)
         self._requests.append(request)  # Here, since a cancelled handler never gets the return value.
-        return request
+        assert isinstance(request, EngineRequest)
+        return request, request.opening_use()
 
-    async def _generated(self, request: Request, key: bytes | None) -> Events:
+    async def _generated(self, request: Request, opening: OpeningUse, key: bytes | None) -> Events:
         deltas = []
         async for delta in request:
             deltas.append(TextDelta(delta.text, self._logprob(delta) if self._parsed.logprobs else None))
             yield deltas[-1]
         reply = request.result()
-        self._state.metrics.record(self._caller.tenant, reply.usage, len(reply.tokens), reply.first_token_seconds)
         self._state.metrics.chunk_tokens.update(reply.chunk_tokens)
+        await self._count(reply.usage, len(reply.tokens), reply.first_token_seconds, opening)
         finish = Finish(reply.finish_reason, reply.stop_string, len(reply.tokens), reply.usage, reply.miss_reason)
         if self._reuse == "blend":
             finish = replace(finish, estimated_kl=reply.estimated_kl)
@@ -166,8 +186,30 @@ class Generation:
             yield delta
         count = reply.finish.usage.prompt_tokens
         usage = Usage(prompt_tokens=count, cached_tokens=count, moved_tokens=0, computed_tokens=0)
-        self._state.metrics.record(self._caller.tenant, usage, 0, 0.0)
+        await self._count(usage, 0, 0.0, OpeningUse())
         yield replace(reply.finish, usage=usage, miss_reason=None, replayed=True)
+
+    async def _count(self, usage: Usage, generated: int, first_token_seconds: float, opening: OpeningUse) -> None:
+        tenant, is_kept = self._caller.tenant, self._caller.policy.retention_seconds != 0
+        cache = digest(salt=ascii(self._salt))[:16] if is_kept else None
+        reuse = ReplyReuse(tenant, usage.prompt_tokens, usage.cached_tokens, usage.moved_tokens, opening, cache=cache)
+        if self._as_sent and reuse.may_be_shared:
+            reuse = reuse._replace(as_sent_tokens=await self._state.workers.run(tenant, self._opening_as_sent))
+        self._state.metrics.record(tenant, usage, generated, first_token_seconds)
+        self._state.metrics.record_use(opening)
+        self._state.count_reuse(reuse)
+        self._record.add_reply(usage, generated, first_token_seconds)
+
+    def _opening_as_sent(self) -> int | None:
+        """The length of the opening that the request would have started with, had it not been arranged."""
+        assert self._as_sent is not None
+        planner, tenant, policy = self._state.planner_for(None), self._caller.tenant, self._caller.policy
+        try:
+            prompt = prompt_of(self._state.backend.read_chat(*self._as_sent, policy), planner.encoder.template)
+            tokens = planner.plan(**prompt._asdict(), tenant=tenant, keep=False).tokens
+        except (ApiError, DedupError):  # A template may refuse it as it was sent.
+            return None
+        return planner.catalog.for_tenant(tenant).longest_prefix(tokens)[1]
 
     def _logprob(self, delta: Delta) -> TokenLogprob:
         decode = self._engine.decode

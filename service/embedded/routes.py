@@ -20,6 +20,7 @@ from service.http.drain import DrainDeadlineError
 from service.http.metrics import FailureKind, Metrics
 from service.http.openapi import DataList, RouteTable
 from service.http.state import ARRANGED, CALLER, STATE, ServerState
+from service.http.tracing.record import RECORD
 from service.protocol.anthropic.replies import TokenCount
 from service.protocol.anthropic.requests import CountBody, MessagesBody, parse_count
 from service.protocol.apis import APIS
@@ -100,12 +101,14 @@ async def _generate(request: web.Request) -> web.StreamResponse:
     with state.admit(caller):  # One place for now: the number of choices is known only after parsing.
         body = await read_json(request)
         parsed = await state.workers.run(caller.tenant, lambda: _parse(state, caller, api.parse, api.name, body))
+        state.observe(caller, body, api.name)
+    (record := request[RECORD]).model = context.model
     state.metrics.record_ignored(parsed.ignored)
     if parsed.arranged:
         request[ARRANGED] = parsed.arranged
     state.metrics.record_arranged(caller.tenant, parsed.arranged)
     wire = api.wire_format(parsed, context.model, body)
-    generation = Generation(context, caller, parsed, body)
+    generation = Generation(context, caller, parsed, body, api.name, record)
     try:
         with _counting_failures(state.metrics, caller.tenant), generation.running():
             async with state.drain.until_deadline():
@@ -115,8 +118,10 @@ async def _generate(request: web.Request) -> web.StreamResponse:
                         if parsed.stream:
                             await stream.send(b"".join(wire.events(update, transcript)))
     except ConnectionError:
+        record.error = "disconnect"
         return stream.response
     except ApiError as error:
+        record.error = error.code or str(error.status)
         if not stream.response.prepared:
             raise
         with suppress(ConnectionError):

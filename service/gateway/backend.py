@@ -1,7 +1,7 @@
 """The `Backend` over other engines."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 
 from aiohttp import web
 
@@ -11,12 +11,16 @@ from service.config.settings import Policy
 from service.gateway import admin, routes
 from service.gateway.backends.replica import Trust
 from service.gateway.context import GATEWAY, GatewayContext
+from service.gateway.control import ControlPlane
 from service.gateway.endpoints import CHAT, MESSAGES, RESPONSES
+from service.gateway.problems import fleet_problems
 from service.gateway.proxy.final import final_body
 from service.http.backend import Backend, ChunkCache
+from service.http.problems import Problem
 from service.http.state import ServerState
 from service.protocol.errors import ApiError
 from service.protocol.request import Json
+from service.savings.caches import Place
 
 _BY_API = {endpoint.api: endpoint for endpoint in (CHAT, MESSAGES, RESPONSES)}
 _DELETED = ["its own published chunks", "this sidecar's history of its prompts, tokenised text and routing records"]
@@ -74,6 +78,20 @@ class GatewayBackend(Backend):
 
     def refresh(self) -> None:
         self._gateway.tenants.refresh()
+
+    def shared_token_bytes(self, place: Place) -> int | None:
+        return self._control.warmer.token_bytes(*place)
+
+    def warm_up_tokens(self) -> int:
+        return self._control.warmer.built_tokens
+
+    def problems(self) -> Iterable[Problem]:
+        return fleet_problems(self._control)
+
+    @property
+    def _control(self) -> ControlPlane:
+        assert isinstance(self._gateway, ControlPlane)  # A worker leaves savings and reports to its supervisor.
+        return self._gateway
 
     def chunk_cache(self) -> ChunkCache:
         raise ApiError(400, "this server runs no model, so it holds no KV: it warms its backends by itself")

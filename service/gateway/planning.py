@@ -2,16 +2,20 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from dedup import Cord, Planner, PromptError
+from dedup import Cord, DedupError, Planner, PromptError
+from dedup.planning.opening_use import OpeningUse, cord_matches
 from dedup.planning.published import Published
 from service.gateway.prompts import Reading
 from service.gateway.routing import Opening
 from service.http.state import ServerState
 from service.protocol.request import Json
+from service.savings.ledger import ReplyReuse
 from service.tenancy.caller import Caller
 
 QUICK_BYTES = 16 * 2**10  # Of a parsed body. Its plan takes a few milliseconds at most, as a thread's turn may too.
@@ -33,6 +37,7 @@ class PromptPlan:
 
     cord: Cord  # Of the longest prompt, if there are several.
     opening: Opening | None
+    use: OpeningUse
     arranged_hit: int | None = None  # The prompt's tokens that would lie in an opening if it were arranged.
 
     @property
@@ -49,7 +54,7 @@ class PlanRunner:
 
     def __init__(self, state: ServerState) -> None:
         self._state, self._metrics = state, state.metrics
-        self._tasks: set[PlanTask] = set()
+        self._tasks: set[asyncio.Task[Any]] = set()
 
     def start(self, model: str, request: PlanInput, tries_arranging: bool, is_quick: bool) -> PlanTask | None:
         """Start to plan a request. The task ends within `plan_seconds`, unless its thread is stuck.
@@ -71,6 +76,22 @@ class PlanRunner:
         await asyncio.wait([task], timeout=self._state.settings.plan_seconds)
         return finished(task)
 
+    def count_reuse(self, reuse: ReplyReuse, model: str, as_sent: Callable[[], PlanInput] | None) -> None:
+        """Count a reply's savings. Where arranging may have a part in them, the request is first planned as sent."""
+        if as_sent is None or not reuse.may_be_shared:
+            self._state.count_reuse(reuse)
+            return
+        planner = self._state.backend.planners[model]
+
+        async def count() -> None:
+            length = None
+            with suppress(DedupError):  # A template may refuse it as it was sent.
+                length = (await self._state.workers.run(reuse.tenant, lambda: _plan(planner, as_sent()))).use.length
+            self._state.count_reuse(reuse._replace(as_sent_tokens=length))
+
+        self._tasks.add(task := asyncio.create_task(count()))
+        task.add_done_callback(self._tasks.discard)
+
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
@@ -81,13 +102,13 @@ class PlanRunner:
         is_inline = is_quick and not policy.profile and state.workers.is_idle_for(tenant)
         if is_inline and (published := planner.catalog.ready_for(tenant)) is not None:
             plan = _plan_among(published, planner, request)
-            state.metrics.record_plan(tenant, plan.cord)
+            state.metrics.record_plan(tenant, plan.cord, plan.use)
             return plan
         work = partial(_plan_both_ways if tries_arranging else _plan, planner, request)
         with state.retention.keeping(tenant, policy.retention_seconds):  # It may outlast its request.
             async with state.memory.using(tenant), asyncio.timeout(state.settings.plan_seconds):
                 plan = await state.workers.run(tenant, work)
-                state.metrics.record_plan(tenant, plan.cord)
+                state.metrics.record_plan(tenant, plan.cord, plan.use)
         return plan
 
     def _on_done(self, task: PlanTask) -> None:
@@ -128,4 +149,5 @@ def _plan_both_ways(planner: Planner, request: PlanInput) -> PromptPlan:
 
 def _with_opening(cord: Cord, published: Published) -> PromptPlan:
     chunk, length = published.longest_prefix(cord.tokens)
-    return PromptPlan(cord, Opening(length, chunk.scope) if chunk else None)
+    use = OpeningUse.of(cord.tokens, chunk, length, published, cord_matches(cord))
+    return PromptPlan(cord, Opening(length, chunk.scope) if chunk else None, use)

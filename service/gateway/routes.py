@@ -12,7 +12,7 @@ from dedup.requests.reader import is_translated_for_vllm
 from service.gateway.backends.replica import Replica, Trust
 from service.gateway.budget import Reservation
 from service.gateway.context import GATEWAY
-from service.gateway.endpoints import ENDPOINTS, MESSAGES, RESPONSES, Endpoint
+from service.gateway.endpoints import COMPLETIONS, ENDPOINTS, MESSAGES, RESPONSES, Endpoint
 from service.gateway.proxy.fields import require_relayable, scrubbed
 from service.gateway.proxy.final import final_body
 from service.gateway.proxy.forwarder import ReplyForwarder
@@ -28,12 +28,14 @@ from service.gateway.tenants import TenantContext
 from service.http.body import json_response, read_json
 from service.http.openapi import DataList, RouteTable
 from service.http.state import ARRANGED, CALLER
+from service.http.tracing.record import RECORD
 from service.protocol.anthropic.replies import TokenCount
 from service.protocol.errors import ApiError
 from service.protocol.models import ModelCard, model_card, model_list
 from service.protocol.request import Json
 
 routes = RouteTable()
+_AS_SENT = web.RequestKey("as_sent", dict)
 
 
 class RelayedBody(BaseModel):
@@ -52,6 +54,9 @@ async def generate(request: web.Request) -> web.StreamResponse:
     async with gateway.state.admitted(caller):  # One place for now: the number of choices is known only after parsing.
         body, tenant, trust = await _receive(request, ENDPOINTS[request.path])
         proxied = ProxyRequest(caller, tenant, trust, ENDPOINTS[request.path], body, request.get(ARRANGED))
+        proxied.as_sent, request[RECORD].model = request.get(_AS_SENT), proxied.model
+        if tenant.mode != "bypass" and proxied.endpoint is not COMPLETIONS:
+            gateway.state.observe(caller, (proxied.as_sent or body) | {"model": proxied.model}, proxied.endpoint.api)
         gateway.state.metrics.record_arranged(caller.tenant, proxied.arranged)
         if proxied.replies == 1:
             return await Relay(gateway, request, proxied, arrived_at).run()
@@ -138,6 +143,8 @@ async def _receive(request: web.Request, endpoint: Endpoint) -> tuple[Json, Tena
         arrange = partial(gateway.reading(endpoint, model, trust).arrange, planner, body, caller.tenant)
         arranged = await gateway.state.workers.run(caller.tenant, arrange)
         request[ARRANGED] = arranged.report()
+        if arranged.changed:
+            request[_AS_SENT] = body
     finish = partial(final_body, endpoint, arranged.body, model, caller.policy, tenant.mode, arranged.shares_tools)
     return await offloaded(request, finish), tenant, trust
 
@@ -147,7 +154,9 @@ async def _pass_through(
 ) -> web.StreamResponse:
     """Relay a request that generates nothing, and so needs no routing, retry or usage count."""
     forwarder, query = ReplyForwarder(request, RESPONSES, salt), request.query if body is None else None
-    sending = replica.client.call(request.method, path, body, passed_headers(request.headers), query)
+    record = request[RECORD]
+    record.backend, headers = replica.url, passed_headers(request.headers, record.id)
+    sending = replica.client.call(request.method, path, body, headers, query)
     reservation = Reservation(request.app[GATEWAY].reply_budget, request[CALLER].tenant)
     try:
         async with receiving(sending, replica.client, reservation) as reply:

@@ -12,9 +12,11 @@ from dedup.requests.chat import Chat
 from dedup.requests.reader import Api
 from service.config.settings import Policy
 from service.http.openapi import RouteTable
+from service.http.problems import Problem
 from service.protocol.conversation import whole_chat
 from service.protocol.normalise import normalised_tools
 from service.protocol.request import Json
+from service.savings.caches import Place
 
 
 class ChunkCache(Protocol):
@@ -92,6 +94,17 @@ class Backend(Protocol):
     def kv_stats(self) -> tuple[Json | None, dict[str, int]]:
         """The KV pool's statistics, and each tenant's cached tokens. Blocks."""
         return None, {}
+
+    def shared_token_bytes(self, place: Place) -> int | None:
+        """The size of a token's KV in a place that shares openings, or 0 if that is unknown. Otherwise None."""
+        return None
+
+    def warm_up_tokens(self) -> int:
+        """The tokens that other engines have computed to hold published chunks."""
+        return 0
+
+    def problems(self) -> Iterable[Problem]:
+        return ()
 
     def blend_stats(self) -> Json | None:
         """Whether blend is calibrated, and what each tenant's spot checks have measured."""

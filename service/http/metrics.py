@@ -8,8 +8,10 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 
 from dedup import Cord
 from dedup.identity import is_history_id
+from dedup.planning.opening_use import OpeningUse, cord_matches
 from service.protocol.ignored import label_of
 from service.protocol.transcript import TokenUsage
+from service.savings.ledger import TokenSources
 
 FailureKind = Literal["error", "disconnect"]
 
@@ -17,6 +19,9 @@ _TOTALS = {
     "replies": "Replies that the model finished.",
     "prompt_tokens": "Prompt tokens of those replies.",
     "cached_tokens": "Prompt tokens that were not computed for their request.",
+    "own_prefix_tokens": "The part of the cached tokens that an isolated prefix cache would have had too.",
+    "shared_opening_tokens": "The part of the cached tokens that came from a shared opening.",
+    "arranging_gain_tokens": "The part of the cached tokens that came from one only because of arranging.",
     "moved_tokens": "The part of the cached tokens that is approximate.",
     "computed_tokens": "Prompt tokens put through the model.",
     "generated_tokens": "Tokens generated.",
@@ -33,6 +38,7 @@ class Metrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         self.chunk_tokens: collections.Counter[str] = collections.Counter()  # Matched, by published chunk.
+        self.openings_used: set[str] = set()
         ProcessCollector(registry=registry)
         self.totals = self.zeros()  # Over all tenants, evicted ones included.
         self._counters: dict[str, Counter] = {}
@@ -89,12 +95,29 @@ class Metrics:
         if first_token_seconds is not None:  # It is unknown for a relayed reply that is not streamed.
             self.time_first_token(first_token_seconds)
 
-    def record_plan(self, tenant: str, cord: Cord) -> None:
-        matches = [(segment.chunk, segment.stop - segment.start) for segment in cord.segments if segment.chunk]
+    def record_sources(self, tenant: str, sources: TokenSources) -> None:
+        self._add(
+            tenant,
+            own_prefix_tokens=sources.own_prefix,
+            shared_opening_tokens=sources.shared_opening,
+            arranging_gain_tokens=sources.arranging_gain,
+        )
+
+    def record_plan(self, tenant: str, cord: Cord, opening: OpeningUse) -> None:
+        self.record_use(opening)
+        matches = list(cord_matches(cord))
         self._add(tenant, plans=1, planned_tokens=len(cord.tokens), matched_tokens=sum(count for _, count in matches))
         for chunk, count in matches:
             if not is_history_id(chunk):
                 self.chunk_tokens[chunk] += count
+
+    def record_use(self, opening: OpeningUse) -> None:
+        if opening.family:
+            self.openings_used.add(opening.family)
+
+    def take_openings_used(self) -> set[str]:
+        used, self.openings_used = self.openings_used, set()
+        return used
 
     def record_ignored(self, names: Iterable[str]) -> None:
         for name in names:

@@ -12,6 +12,7 @@ from dedup.errors import FieldError, PromptTooLongError
 from dedup.vocabulary import UnavailableError
 from service.http.body import ALLOWANCE, BodyAllowance
 from service.http.state import ARRANGED, CALLER, STATE
+from service.http.tracing.record import RECORD
 from service.protocol.errors import ApiError, error_response
 from service.protocol.events import within_write_limit
 from service.tenancy.admission import ByteClaim
@@ -23,22 +24,32 @@ _log = logging.getLogger(__name__)
 
 @web.middleware
 async def render_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """Turn exceptions into error responses, and count every response by its status."""
-    state = request.app[STATE]
+    """Turn exceptions into error responses, and trace and count every response."""
+    state, route = request.app[STATE], _route(request)
+    with state.tracer.tracing(request, route) as record:
+        response = await _respond(request, handler)
+        record.status = response.status
+    state.metrics.response(route, response.status)
+    return response
+
+
+async def _respond(request: web.Request, handler: Handler) -> web.StreamResponse:
+    allowed = None
     try:
-        response = await handler(request)
+        return await handler(request)
     except ApiError as error:
-        response = error_response(error, request.path)
+        refusal = error
     except DedupError as error:
-        response = error_response(as_api_error(error), request.path)
-    except state.backend.errors as error:
-        response = error_response(ApiError(500, str(error), code="engine_error"), request.path)
+        refusal = as_api_error(error)
+    except request.app[STATE].backend.errors as error:
+        refusal = ApiError(500, str(error), code="engine_error")
     except web.HTTPClientError as error:
         message = f"{error.reason}: {request.method} {request.path[:100]}. /openapi.json lists the routes"
-        response = error_response(ApiError(error.status, message), request.path)
-        if "Allow" in error.headers:
-            response.headers["Allow"] = error.headers["Allow"]
-    state.metrics.response(_route(request), response.status)
+        refusal, allowed = ApiError(error.status, message), error.headers.get("Allow")
+    request[RECORD].error = refusal.code or str(refusal.status)
+    response = error_response(refusal, request.path)
+    if allowed:
+        response.headers["Allow"] = allowed
     return response
 
 
@@ -50,7 +61,7 @@ async def admit_caller(request: web.Request, handler: Handler) -> web.StreamResp
         return await handler(request)
     caller = await state.authenticator.identify(request)
     if caller is not None:
-        request[CALLER] = caller
+        request[CALLER], request[RECORD].tenant = caller, caller.tenant
     if route == "/metrics":
         return await handler(request)
     if caller is None:

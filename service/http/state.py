@@ -10,15 +10,25 @@ from aiohttp import web
 
 from dedup import Planner, Vocabulary
 from dedup.per_tenant import TenantRegistry
+from dedup.requests.chat import Chat
+from dedup.requests.reader import Api
 from dedup.text.loading import TokenizerSource
 from dedup.text.repository import without_revision
+from dedup.vocabulary import follow_shared_listing
 from service.config.settings import Settings
 from service.http.authentication import Authenticator
 from service.http.backend import Backend
 from service.http.drain import Drain
 from service.http.metrics import Metrics
+from service.http.nominating import NominationLoop
+from service.http.tracing.tracer import RequestTracer
 from service.http.workers import Workers
+from service.nominations.intake import Intake, Preamble
+from service.nominations.nominator import Nominator
+from service.nominations.table import Nominee
 from service.protocol.errors import ApiError
+from service.protocol.request import Json
+from service.savings.ledger import Ledger, ReplyReuse
 from service.tenancy.admission import BytesInFlight, Places, RateLimits
 from service.tenancy.caller import Caller
 from service.tenancy.follower import FileFollower
@@ -41,7 +51,8 @@ class Footprint:
 class ServerState:
     """One server's settings, vocabulary, admission control and backend. No field changes after construction.
 
-    In a gateway of several processes, the coroutines and `footprint` are overridden to reach all of them.
+    In a gateway of several processes, the coroutines and the methods that count or queue are overridden to reach
+    all of them.
     """
 
     def __init__(
@@ -66,6 +77,12 @@ class ServerState:
         self.retention = Retention(self._forget, self.places)
         self.tenants = TenantRegistry()  # Per-tenant state that belongs to the event loop's thread.
         self.memory = TenantMemory(settings.tenant_memory_bytes, self._host_bytes, self._has_reserve, self._evict)
+        self.shared_listing = follow_shared_listing(self.vocabulary.database)
+        self.savings = Ledger(self.tenants, lambda place: self.backend.shared_token_bytes(place))
+        self.tracer = RequestTracer(settings, self.metrics)
+        self._intake = Intake(settings, self.tenants)
+        nominator = Nominator(settings, self.vocabulary, self.follower.change)
+        self.nominating = NominationLoop(nominator, self._reader_of, self.metrics.take_openings_used)
         self.backend = make_backend(self)
 
     def load_planner(self, tokenizer: TokenizerSource | None) -> dict[str, Planner]:
@@ -104,17 +121,38 @@ class ServerState:
     async def report(self, app: web.Application, write: Report) -> str:
         return await write(app)
 
+    def count_reuse(self, reuse: ReplyReuse) -> None:
+        self.metrics.record_sources(reuse.tenant, self.savings.add(reuse))
+
+    def observe(self, caller: Caller, body: Json, api: Api | None) -> None:
+        """Show a request to the search for shared openings, if its tenant takes part. It never waits."""
+        if preamble := self._intake.take(caller, body, api):
+            self.queue_preamble(preamble)
+
+    def queue_preamble(self, preamble: Preamble) -> None:
+        self.nominating.put(preamble)
+
+    async def finish_observing(self) -> None:
+        await self.nominating.drain()
+
+    def nominees(self) -> dict[str, Nominee]:
+        """Blocks."""
+        return self.nominating.nominator.nominees.get_or_last()
+
     def footprint(self) -> Footprint:
         return Footprint(self.bytes_in_flight.taken, len(self.memory), self.memory.size, self.memory.evictions)
 
     async def erase_cached(self, tenant: str) -> bool:
         """Drop all that is in memory for the tenant, and return whether all of it could be deleted."""
-        return await self.retention.erase(tenant)
+        is_erased = await self.retention.erase(tenant)
+        await self.nominating.erase(tenant)
+        return is_erased
 
     async def release_chunks(self, tenant: str, removed: Iterable[str]) -> None:
         """Free the memory of removed chunks now. Planners and the engine would otherwise wait for a request."""
         for chunk_id in removed:
             self.metrics.chunk_tokens.pop(chunk_id, None)
+            self.savings.drop_chunk(chunk_id)
         for planner in self._distinct_planners():
             await self.workers.run(tenant, partial(planner.refresh, tenant))
         await self.workers.run(tenant, self.backend.refresh)
@@ -124,7 +162,8 @@ class ServerState:
         await self.retention.close()
         await self.workers.close()
         await self.file_workers.close()
-        await asyncio.to_thread(self.follower.close)
+        for part in (self.nominating, self.follower, self.tracer):
+            await asyncio.to_thread(part.close)
         self.authenticator.close()
         self.vocabulary.close()
 
@@ -133,6 +172,11 @@ class ServerState:
         for planner in self._distinct_planners():
             planner.catalog.listing()
         self.backend.refresh()
+
+    def _reader_of(self, preamble: Preamble) -> tuple[Planner, Callable[[Json], Chat]]:
+        policy = self.settings.policy(preamble.tenant)
+        planner = self.planner_for(preamble.body.get("model"))
+        return planner, lambda body: self.backend.read_chat(body, preamble.api, policy, keep_tool_order=True)
 
     def _distinct_planners(self) -> list[Planner]:
         return list(dict.fromkeys(list(self.backend.planners.values())))  # Copied first: worker threads call this too.

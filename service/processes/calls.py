@@ -10,8 +10,10 @@ from service.gateway.admin import fleet_status
 from service.gateway.backends.pool import Suspicion
 from service.gateway.control import ControlPlane, LocalPlacement
 from service.gateway.routing import PromptKeys
-from service.http.routes.operations import admin_metrics, admin_stats
+from service.http.routes.dashboard import admin_stats
+from service.http.routes.operations import admin_metrics
 from service.http.state import STATE
+from service.nominations.intake import Preamble
 from service.tenancy.caller import Caller
 
 _REPORTS = {write.__name__: write for write in (admin_metrics, admin_stats, fleet_status)}
@@ -30,7 +32,9 @@ class SupervisorCalls:
 
     def all(self) -> list[Callable[..., Any]]:
         own = (self.charge, self.admit, self.place, self.move, self.release, self.suspect, self.report)
-        return [*own, self._state.require_ready, self._state.erase_cached, self._state.release_chunks]
+        state = self._state
+        passed_on = state.require_ready, state.erase_cached, state.release_chunks, state.finish_observing
+        return [*own, self.queue_preamble, *passed_on]
 
     async def charge(self, tenant: str) -> None:
         await self._state.rates.admit(self._caller(tenant))
@@ -56,6 +60,9 @@ class SupervisorCalls:
 
     def suspect(self, url: str, problem: str | None, is_late: bool) -> None:
         self._gateway.suspect(self._gateway.by_url[url], Suspicion(problem, is_late))
+
+    def queue_preamble(self, *fields: Any) -> None:
+        self._state.queue_preamble(Preamble(*fields))
 
     async def report(self, name: str) -> str:
         return await self._state.report(self._app, _REPORTS[name])

@@ -151,6 +151,9 @@ class SupervisorState(ServerState, Collector):
         for seconds in counts.first_token_seconds:
             self.metrics.time_first_token(seconds)
         self.metrics.chunk_tokens.update(counts.chunk_tokens)
+        self.metrics.openings_used.update(counts.openings_used)
+        for reuse in counts.reuses:
+            self.count_reuse(reuse)
         for tenant in tenants:
             async with self.memory.using(tenant):  # Its series now count against `tenant_memory_bytes`.
                 pass

@@ -114,7 +114,7 @@ class Link(asyncio.Protocol):
         """The lines of one turn of the event loop are written together, so a busy link makes few system calls."""
         if not self._unsent:
             asyncio.get_running_loop().call_soon(self.flush)
-        self._unsent.append(orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE))
+        self._unsent.append(orjson.dumps(line, default=tuple, option=orjson.OPT_APPEND_NEWLINE))
 
 
 def _as_refusal(error: BaseException) -> ApiError:

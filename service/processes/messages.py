@@ -14,6 +14,7 @@ from service.gateway.backends.replica import Replica
 from service.gateway.endpoints import ENDPOINTS
 from service.http.state import Footprint
 from service.protocol.request import Json
+from service.savings.ledger import ReplyReuse
 
 
 class Assignment(BaseModel):
@@ -65,6 +66,8 @@ class Counts:
     added: list[tuple[str, tuple[str, ...], int]] = field(default_factory=list)  # Counter, labels and amount.
     first_token_seconds: list[float] = field(default_factory=list)
     chunk_tokens: dict[str, int] = field(default_factory=dict)
+    reuses: list[ReplyReuse] = field(default_factory=list)
+    openings_used: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

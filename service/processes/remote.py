@@ -19,8 +19,10 @@ from service.gateway.context import GatewayContext, Placement
 from service.gateway.routing import PromptKeys
 from service.http.metrics import Metrics
 from service.http.state import Report, ServerState
+from service.nominations.intake import Preamble
 from service.processes.link import Link
 from service.processes.messages import Counts, FleetUpdate
+from service.savings.ledger import ReplyReuse
 from service.tenancy.admission import RateLimits
 from service.tenancy.caller import Caller
 
@@ -60,6 +62,7 @@ class BufferedMetrics(Metrics):
         super().__init__()
         self._added: Counter[tuple[str, tuple[str, ...]]] = Counter()
         self._first_token_seconds: list[float] = []
+        self.reuses: list[ReplyReuse] = []
 
     def add(self, name: str, *labels: str, amount: int = 1) -> None:
         self._added[name, labels] += amount
@@ -69,8 +72,10 @@ class BufferedMetrics(Metrics):
 
     def take(self) -> Counts:
         added = [(*series, amount) for series, amount in self._added.items()]
-        counts = Counts(added, self._first_token_seconds, dict(self.chunk_tokens))
-        self._added, self._first_token_seconds, self.chunk_tokens = Counter(), [], Counter()
+        counts = Counts(
+            added, self._first_token_seconds, dict(self.chunk_tokens), self.reuses, list(self.take_openings_used())
+        )
+        self._added, self._first_token_seconds, self.chunk_tokens, self.reuses = Counter(), [], Counter(), []
         return counts
 
 
@@ -103,6 +108,15 @@ class WorkerState(ServerState):
 
     async def report(self, app: web.Application, write: Report) -> str:
         return str(await self.link.call("report", write.__name__))
+
+    def count_reuse(self, reuse: ReplyReuse) -> None:
+        self.metrics.reuses.append(reuse)
+
+    def queue_preamble(self, preamble: Preamble) -> None:
+        self.link.notify("queue_preamble", *preamble)
+
+    async def finish_observing(self) -> None:
+        await self.link.call("finish_observing")
 
     async def erase_cached(self, tenant: str) -> bool:
         return bool(await self.link.call("erase_cached", tenant))

@@ -46,7 +46,7 @@ class WorkerCalls:
         return PollAnswer(self._state.metrics.take(), self._state.footprint(), time.process_time(), heard_at)
 
     async def erase_cached(self, tenant: str) -> bool:
-        return await ServerState.erase_cached(self._state, tenant)
+        return await self._state.retention.erase(tenant)
 
     async def release_chunks(self, tenant: str, removed: list[str]) -> None:
         await ServerState.release_chunks(self._state, tenant, removed)

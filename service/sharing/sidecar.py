@@ -14,6 +14,7 @@ from service.http.state import STATE, ServerState
 from service.protocol.errors import ApiError
 from service.sharing.mirror import Mirror
 from service.sharing.rates import SharedRateLimits
+from service.sharing.sightings import SharedSightings
 from service.tenancy.accounts import ADMIN
 from service.tenancy.salts import Salts
 
@@ -27,6 +28,7 @@ class Sidecar(Collector):
     def __init__(self, url: str, db: Path) -> None:
         self._mirror = Mirror(url, db, self._on_change)
         self.rates = SharedRateLimits(url, lambda: self._mirror.failure is None)
+        self.sightings = SharedSightings(url)
         self._loop: asyncio.AbstractEventLoop  # Set before the mirror's thread starts.
         self._erased: set[str] = set()
         self._changed = asyncio.Event()
@@ -67,6 +69,7 @@ class Sidecar(Collector):
         following.cancel()
         await asyncio.wait([following])
         await self.rates.close()
+        self.sightings.close()
 
     def _on_change(self, erased: list[str]) -> None:
         self._loop.call_soon_threadsafe(self._erased.update, erased)

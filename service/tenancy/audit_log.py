@@ -26,6 +26,9 @@ class AuditLog:
         query = f"SELECT {', '.join(_FIELDS)} FROM audit WHERE id > ? ORDER BY id LIMIT ?"
         return [dict(zip(_FIELDS, row, strict=True)) for row in self._run(query, after, limit)]
 
+    def erase_nominee_id(self, nominee_id: str) -> None:
+        self._run("UPDATE audit SET subject = 'erased' WHERE subject = ? AND action = 'nominate'", nominee_id)
+
     def erase_chunk_ids(self, scope: str) -> None:
         self._run("UPDATE audit SET subject = 'erased' WHERE scope = ? AND action IN ('publish', 'remove')", scope)
 

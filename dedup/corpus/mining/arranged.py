@@ -2,27 +2,23 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from dedup.arranging.arranger import writes_tools_first
-from dedup.arranging.body import EditableBody
 from dedup.arranging.families import Family, SystemPrompt, find_families
 from dedup.corpus import tally
-from dedup.corpus.mining.naming import first_words, product_of
+from dedup.corpus.mining.naming import family_name, product_of
+from dedup.corpus.mining.openings import family_opening, with_fixed_texts
 from dedup.corpus.reading.cuts import cut_marker
-from dedup.corpus.work.log import LoggedBody, tool_name
 from dedup.corpus.work.runners import Runner
 from dedup.corpus.work.workspace import Workspace
-from dedup.errors import PromptError
 from dedup.hashing import mix
-from dedup.outline import Outline, lines_of, pointer, tool_fingerprint
-from dedup.planning.rendering import opening_of
-from dedup.requests.chat import ENGINE_NAMES, EngineName, Json
+from dedup.outline import Outline, tool_fingerprint
+from dedup.requests.chat import ENGINE_NAMES, Json
 from dedup.requests.reader import read_chat
-from dedup.text.template import ChatTemplate
 
 _MOST_PREAMBLES = 8192
 _BYTES_PER_TOKEN = 24  # Of a preamble that is held parsed, with its lines indexed.
@@ -126,9 +122,9 @@ def _openings(space: Workspace, family: Family, extra: list[Json], prompts: Mapp
     senders: defaultdict[str, set[int]] = defaultdict(set)
     engines: defaultdict[str, set[str]] = defaultdict(set)
     for member in members:
-        if fixed := _with_fixed_texts(space.log.body(member), outline):
+        if fixed := with_fixed_texts(space.log.body(member), outline):
             for engine in ENGINE_NAMES:
-                text = _opening(fixed, tools, engine, space.planner.encoder.template)
+                text = family_opening(read_chat(*fixed, engine=engine), tools, space.planner.encoder.template)
                 senders[text].add(member)
                 engines[text].add(engine)
     label = f" +{len(extra)} tools" if extra else ""
@@ -143,27 +139,6 @@ def _openings(space: Workspace, family: Family, extra: list[Json], prompts: Mapp
     }
 
 
-def _with_fixed_texts(logged: LoggedBody, outline: Outline) -> LoggedBody | None:
-    """A body with the outline's texts in place of its own, each in the message and block that it came from."""
-    editable, waiting = EditableBody(*logged), list(outline.system)
-    sent = set(lines_of(editable.texts))  # A pointer is not among them.
-    texts: list[str | None] = []
-    for text in editable.texts:
-        wanted = {line for line in lines_of(waiting[:1]) if line in sent and line.strip()}
-        texts.append(waiting.pop(0) if wanted and wanted.issubset(text.split("\n")) else None)
-    return None if waiting else logged._replace(body=editable.rewritten(texts, "", ()))
-
-
-def _opening(fixed: LoggedBody, tools: Sequence[Json], engine: EngineName, template: ChatTemplate) -> str:
-    """What an engine renders for a body's system prompt and those of its tools that are the family's."""
-    chat, ranks = read_chat(*fixed, engine=engine), {tool_name(tool): rank for rank, tool in enumerate(tools)}
-    shared = sorted((tool for tool in chat.tools if tool_name(tool) in ranks), key=lambda t: ranks[tool_name(t)])
-    try:
-        return opening_of(replace(chat, messages=chat.system_messages(), tools=shared), template)
-    except PromptError:  # That engine would refuse the request.
-        return ""
-
-
 def _cut(prompts: Sequence[SystemPrompt], least: int) -> str | None:
     texts = ("\n".join(Outline.of(prompt.messages, None).system) for prompt in prompts)
     markers = [text[slice(*span)] for text in texts if (span := cut_marker(text))]
@@ -171,7 +146,6 @@ def _cut(prompts: Sequence[SystemPrompt], least: int) -> str | None:
 
 
 def _name(space: Workspace, family: Family, outline: Outline, members: list[int]) -> str:
-    text = "\n".join(outline.system).replace(pointer(1), "")
-    words = first_words(text) or first_words(f"Tools {', '.join(map(tool_name, family.tools))}")
+    words = family_name(outline, family.tools)
     client = product_of([space.log.details(member)["client"] for member in members], space.settings["min_tenants"])
     return f"{client}: {words}" if client else words

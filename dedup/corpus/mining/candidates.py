@@ -11,7 +11,7 @@ import numpy as np
 from dedup.corpus.mining.arranged import MinedFamily
 from dedup.corpus.mining.naming import first_words
 from dedup.corpus.mining.proposals import Passage, propose
-from dedup.corpus.mining.sensitive import sensitive_spans
+from dedup.corpus.mining.sensitive import excerpt, sensitive_spans
 from dedup.corpus.mining.support import supported
 from dedup.corpus.reading.cuts import cut_marker
 from dedup.corpus.scenarios import Scenario
@@ -31,7 +31,6 @@ _ROLE_REASONS = {
     SYSTEM: "from a system message within a conversation",
 }
 _CUT = "holds a marker of cut text, so it may not be what was sent"
-_CONTEXT = 40  # The characters that are shown on each side of the cause of a hold.
 _TEMPLATE_CHARACTERS = 40  # An overlap this short with a neighbouring message is only the template's markers.
 _AS_WELL = 0.95  # A licence's copies differ a little in their white space and names.
 
@@ -161,11 +160,11 @@ def _candidate(space: Workspace, passage: Passage, text: str, cut: str | None = 
         and space.log.requests[passage.request]["operator_length"] >= MIN_RUN
     ):
         roles = list(dict.fromkeys([SYSTEM, *roles]))
-    causes = {f"may hold {kind}": _excerpt(text, *span) for kind, span in sensitive_spans(text).items()}
+    causes = {f"may hold {kind}": excerpt(text, *span) for kind, span in sensitive_spans(text).items()}
     if marker := cut_marker(text):
-        causes[_CUT] = _excerpt(text, *marker)
+        causes[_CUT] = excerpt(text, *marker)
     elif cut:
-        causes[_CUT] = _excerpt(cut, 0, len(cut))
+        causes[_CUT] = excerpt(cut, 0, len(cut))
     identifier, time = chunk_id(PUBLIC, text), space.log.requests[passage.request]["time"]
     return Candidate(
         id=identifier,
@@ -179,14 +178,8 @@ def _candidate(space: Workspace, passage: Passage, text: str, cut: str | None = 
         stored_tokens=min(passage.stored, len(passage.tokens)),
         saved_tokens=passage.saved,
         withheld="; ".join([*reasons, *causes]) or None,
-        held_for=[{"reason": reason, **excerpt} for reason, excerpt in causes.items()],
+        held_for=[{"reason": reason, **shown} for reason, shown in causes.items()],
     )
-
-
-def _excerpt(text: str, start: int, stop: int) -> dict[str, str]:
-    stop = min(stop, start + 4 * _CONTEXT)
-    before, after = text[max(start - _CONTEXT, 0) : start], text[stop : stop + _CONTEXT]
-    return {"before": before, "offending": text[start:stop], "after": after}
 
 
 def _roles(space: Workspace, passage: Passage, characters: int) -> list[str]:

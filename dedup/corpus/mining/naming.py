@@ -4,6 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
+from dedup.corpus.work.log import tool_name
+from dedup.outline import Outline, pointer
+from dedup.requests.chat import Json
+
 _LONGEST = 48
 _MARKUP = re.compile(r"<[^<>\n]{1,40}>(?:system|user|assistant|tool)?|\[/?[A-Z_]{3,20}\]|\\n|[#*`]")
 _SENTENCE_END = re.compile(r"(?<=\w\w)[.!?:](?:\s|\Z)")
@@ -18,6 +22,11 @@ def first_words(text: str) -> str:
     if len(sentence) <= _LONGEST:
         return sentence.strip()
     return (sentence[:_LONGEST].rpartition(" ")[0] or sentence[:_LONGEST]).rstrip(",;:") + "…"
+
+
+def family_name(outline: Outline, tools: Sequence[Json]) -> str:
+    text = "\n".join(outline.system).replace(pointer(1), "")
+    return first_words(text) or first_words(f"Tools {', '.join(map(tool_name, tools))}")
 
 
 def product_of(clients: Sequence[str | None], min_tenants: int) -> str | None:

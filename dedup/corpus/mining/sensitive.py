@@ -28,6 +28,7 @@ _PATTERNS = {
 # A mailbox that is nobody's. In a tool's JSON, an escaped line break may stand before it.
 _NOBODYS = re.compile(r"(?:\\[nt])?(?:no[-_.]?reply|do[-_.]?not[-_.]?reply|git)@", re.IGNORECASE)
 _MADE_UP_NUMBER = re.compile(r"1?(?:5551234567|1234567890|234567890)")
+_CONTEXT = 40  # The characters that are shown on each side of the cause of a hold.
 
 
 def sensitive_spans(text: str) -> dict[str, tuple[int, int]]:
@@ -37,6 +38,13 @@ def sensitive_spans(text: str) -> dict[str, tuple[int, int]]:
         if found := next((found for found in re.finditer(pattern, text) if _is_real(kind, found[0])), None):
             spans[kind] = found.span()
     return spans
+
+
+def excerpt(text: str, start: int, stop: int) -> dict[str, str]:
+    """A span to show to a person, between the text around it."""
+    stop = min(stop, start + 4 * _CONTEXT)
+    before, after = text[max(start - _CONTEXT, 0) : start], text[stop : stop + _CONTEXT]
+    return {"before": before, "offending": text[start:stop], "after": after}
 
 
 def _is_real(kind: str, text: str) -> bool:

@@ -2,7 +2,6 @@
 
 import errno
 import io
-import secrets
 import socket
 import time
 from collections.abc import Mapping
@@ -73,7 +72,7 @@ class BackendClient:
         A caller that can send it again may do without a `fresh` connection. One that has another replica to go to
         may be `hasty`, and wait only `CONNECT_SECONDS` for a connection.
         """
-        own = {"X-Request-Id": secrets.token_hex(16), "Content-Type": "application/json", **self.credentials}
+        own = {"Content-Type": "application/json", **self.credentials}
         connections = self._connections
         return (connections.fresh if fresh else connections.pooled).request(
             method,

@@ -13,8 +13,9 @@ _LLAMA_CPP_LIMITS = ("n_predict", "max_completion_tokens", "max_tokens")  # llam
 _PASSED_HEADERS = ("Anthropic-Version", "Anthropic-Beta", "OpenAI-Beta")
 
 
-def passed_headers(headers: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name in _PASSED_HEADERS if (value := headers.get(name)) and value.isascii()}
+def passed_headers(headers: Mapping[str, str], request_id: str) -> dict[str, str]:
+    passed = {name: value for name in _PASSED_HEADERS if (value := headers.get(name)) and value.isascii()}
+    return passed | {"X-Request-Id": request_id}
 
 
 def hides_usage(endpoint: Endpoint, body: Json) -> bool:

@@ -3,8 +3,10 @@
 import asyncio
 from collections import deque
 
+import xxhash
 from aiohttp import web
 
+from dedup.planning.opening_use import OpeningUse
 from dedup.requests.reader import is_translated_for_vllm
 from service.gateway.backends.client import is_unreachable, never_connected, was_closed
 from service.gateway.backends.pool import Suspicion
@@ -14,6 +16,7 @@ from service.gateway.context import GatewayContext, Placement
 from service.gateway.endpoints import CHAT, RESPONSES, BackendUsage, Endpoint, upstream_endpoints
 from service.gateway.planning import QUICK_BYTES, PlanInput, PlanTask, finished
 from service.gateway.prompts import first_message
+from service.gateway.proxy.final import final_body
 from service.gateway.proxy.forwarder import ReplyForwarder, is_failure
 from service.gateway.proxy.incoming import BackendError, receiving
 from service.gateway.proxy.offload import offloaded
@@ -25,8 +28,12 @@ from service.gateway.quota import QuotaCounter, unplanned_text
 from service.gateway.routing import PromptKeys, RendezvousHash
 from service.http.body import body_bytes
 from service.http.drain import DrainDeadlineError
+from service.http.metrics import FailureKind
+from service.http.tracing.record import RECORD
 from service.protocol.errors import ApiError
 from service.protocol.lenient import parse_object
+from service.savings.caches import Place
+from service.savings.ledger import ReplyReuse
 
 MAX_DELIVERIES = 2  # A request that kills an engine must not go on to kill them all.
 
@@ -36,7 +43,7 @@ class Relay:
 
     def __init__(self, gateway: GatewayContext, request: web.Request, proxied: ProxyRequest, arrived_at: float) -> None:
         self._gateway, self._request, self._proxied, self._arrived_at = gateway, request, proxied, arrived_at
-        self._metrics = gateway.state.metrics
+        self._metrics, self._record = gateway.state.metrics, request[RECORD]
         self._forwarder = ReplyForwarder(request, proxied.endpoint, proxied.salt)
         self._reservation = Reservation(gateway.reply_budget, proxied.caller.tenant)
         self._reading = gateway.reading(proxied.endpoint, proxied.model, proxied.trust)
@@ -47,21 +54,22 @@ class Relay:
         proxied = self._proxied
         try:
             if proxied.mode != "bypass":
-                await self._plan()
+                with self._record.spans.child("plan"):
+                    await self._plan()
             async with self._gateway.state.drain.until_deadline():
                 await self._count_for_quota()
                 return await self._try_replicas()
         except DrainDeadlineError as error:
-            self._metrics.failure(proxied.caller.tenant, "error")
+            self._count_failure("error")
             if not self._forwarder.started:
                 raise
             return await self._forwarder.fail(BackendError(error.status, error.message, "draining"))
         except BackendError as error:
-            self._metrics.failure(proxied.caller.tenant, "error")
+            self._count_failure("error")
             return await self._forwarder.fail(error)
         except (asyncio.CancelledError, ConnectionError):
             if not self._answered:
-                self._metrics.failure(proxied.caller.tenant, "disconnect")
+                self._count_failure("disconnect")
             raise
 
     async def _plan(self) -> None:
@@ -169,7 +177,7 @@ class Relay:
         if not (large_enough := list(filter(proxied.fits, safe))):
             raise proxied.too_long(safe)
         if not (usable := {replica.url: replica for replica in large_enough if replica.healthy}):
-            self._metrics.failure(proxied.caller.tenant, "error")
+            self._count_failure("error")
             raise _none_is_up()
         return usable
 
@@ -178,26 +186,53 @@ class Relay:
     ) -> web.StreamResponse:
         outgoing = await offloaded(self._request, lambda: self._proxied.for_replica(replica, upstream))
         self._metrics.record_ignored(outgoing.ignored)
-        headers = passed_headers(self._request.headers)
         reader, translated = outgoing.reader, upstream is not self._proxied.endpoint
-        sending = replica.client.call("POST", upstream.path, outgoing.body, headers, fresh=fresh, hasty=hasty)
-        async with receiving(sending, replica.client, self._reservation) as reply:
-            try:
-                response = await self._forwarder.forward(reply, reader, translated, may_retry)
-            finally:
-                self._record_usage(reader, replica)
+        self._record.backend = replica.url
+        with self._record.spans.child(f"POST {upstream.path}", replica.url + upstream.path) as trace_headers:
+            headers = passed_headers(self._request.headers, self._record.id) | dict(trace_headers)
+            sending = replica.client.call("POST", upstream.path, outgoing.body, headers, fresh=fresh, hasty=hasty)
+            async with receiving(sending, replica.client, self._reservation) as reply:
+                try:
+                    response = await self._forwarder.forward(reply, reader, translated, may_retry)
+                finally:
+                    self._record_usage(reader, replica)
         if is_failure(response.status):
-            self._metrics.failure(self._proxied.caller.tenant, "error")
+            self._count_failure("error")
         return response
 
     def _record_usage(self, reader: ReplyReader, replica: Replica) -> None:
         tenant, counts, first = self._proxied.caller.tenant, reader.counts, self._forwarder.first_event_at
         self._answered = reader.failed or reader.complete
         if reader.failed:
-            self._metrics.failure(tenant, "error")
+            self._count_failure("error")
         elif reader.complete:
-            self._metrics.record(tenant, counts, counts.generated or 0, first and first - self._arrived_at)
+            generated, first_token_seconds = counts.generated or 0, first and first - self._arrived_at
+            self._metrics.record(tenant, counts, generated, first_token_seconds)
+            self._record.add_reply(counts, generated, first_token_seconds)
+            self._count_reuse(counts, replica)
             self._count_would_be_hits(counts, replica.info.match_tokens or replica.info.block_tokens or 1)
+
+    def _count_failure(self, kind: FailureKind) -> None:
+        self._metrics.failure(self._proxied.caller.tenant, kind)
+        self._record.error = "backend_error" if kind == "error" else kind
+
+    def _count_reuse(self, counts: BackendUsage, replica: Replica) -> None:
+        proxied = self._proxied
+        reuse = ReplyReuse(
+            proxied.caller.tenant,
+            counts.prompt_tokens,
+            counts.cached_tokens,
+            opening=proxied.plan.use if proxied.plan else OpeningUse(),
+            cache=xxhash.xxh3_64_hexdigest(proxied.salt.encode()) if proxied.keeps else None,
+            place=Place(replica.url, proxied.model),
+        )
+
+        def as_sent() -> PlanInput:
+            assert proxied.as_sent is not None
+            body = final_body(proxied.endpoint, proxied.as_sent, proxied.model, proxied.caller.policy, proxied.mode)
+            return PlanInput(proxied.caller, self._reading, body, keep=False)
+
+        self._gateway.planning.count_reuse(reuse, proxied.model, as_sent if proxied.as_sent else None)
 
     def _count_would_be_hits(self, counts: BackendUsage, block: int) -> None:
         """In shadow mode, count the tokens of a published opening that the backend computed and need not have."""

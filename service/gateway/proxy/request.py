@@ -47,6 +47,7 @@ class ProxyRequest:
         self.salt = tenant.salt(secrets.token_hex(16) if self.reuse == "off" else narrowing, retention)
         self.keeps = self.reuse != "off" and retention != 0
         self.body, self.arranged = body, arranged
+        self.as_sent: Json | None = None  # The client's body, if arranging has changed it.
         self.replies = reply_count(endpoint, body)
         self.plan: PromptPlan | None = None
         self.quota = caller.policy.quota_tokens if self.mode == "on" or tenant.is_fallback else None

@@ -14,6 +14,10 @@ from service.tenancy.salts import Salts
 
 MAX_REPLY_BYTES = 16 * 2**20  # Room for the IDs of two million tokens.
 _TIMEOUT = aiohttp.ClientTimeout(total=600, sock_connect=10)  # A long opening may queue behind tenants' requests.
+NO_CONNECTOR = (
+    "it runs no connector, so each tenant computes published text for itself. If it does run one, that has another "
+    f"vocabulary or does not speak version {VERSION}"
+)
 
 
 class WarmupError(Exception):
@@ -47,10 +51,7 @@ class WarmupClient:
         reply = await self._post("/v1/completions", prompt=tokens, max_tokens=1, temperature=0, cache_salt=salt)
         receipt = WarmupReceipt.from_params(reply.get("kv_transfer_params"))
         if receipt is None:
-            raise WarmupError(
-                "it runs no connector, so each tenant computes published text for itself. If it does run one, that has "
-                f"another vocabulary or does not speak version {VERSION}"
-            )
+            raise WarmupError(NO_CONNECTOR)
         return receipt
 
     async def _post(self, path: str, **body: object) -> dict[str, Any]:

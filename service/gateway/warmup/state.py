@@ -12,7 +12,8 @@ from dedup.text.encoder import PromptEncoder
 from dedup.text.messages import Message
 from dedup.tokens import MIN_RUN
 from dedup.vocabulary import Database, Publication
-from service.gateway.warmup.client import WarmupClient, WarmupError
+from service.gateway.warmup.client import NO_CONNECTOR, WarmupClient, WarmupError
+from service.http.problems import REMEDIES
 from service.protocol.warmup import WarmupReceipt, warmup_lengths, warmup_text
 
 _log = logging.getLogger(__name__)
@@ -30,7 +31,6 @@ _RETRIED = {
     "unpublished": "its connector doesn't know a published text: it has another vocabulary, tokenizer or template",
     "lost": "vLLM dropped a warm-up's blocks before the connector could pin them",
 }
-_NO_ROOM = "raise the connector's pinned_share, or lower vLLM's --max-model-len"
 
 
 class WarmupState:
@@ -52,12 +52,17 @@ class WarmupState:
         self._receipt = WarmupReceipt("", "held")  # The last one.
         self._failed: dict[Publication, str] = {}  # Why each failed in this round. The next round tries it again.
         self._same_template: bool | None = None
-        self._built_tokens = 0
+        self.built_tokens = 0
         self._fault: str | None = None
 
     @property
     def shares(self) -> bool:
         return self._receipt.shares
+
+    @property
+    def token_bytes(self) -> int | None:
+        """The size of a token's KV, or 0 if the connector doesn't say. None unless a connector has answered."""
+        return None if self.epoch is None or self._fault == NO_CONNECTOR else self._receipt.token_bytes
 
     @property
     def may_build(self) -> bool:
@@ -119,7 +124,7 @@ class WarmupState:
             "url": self.client.url,
             "model": self.client.model,
             "chunks": dict(Counter(self._outcomes.get(chunk, "waiting") for chunk in chunks)),
-            "built_tokens": self._built_tokens,
+            "built_tokens": self.built_tokens,
             "pinned_blocks": self._receipt.pinned_blocks,
             "budget_blocks": self._receipt.budget_blocks,
             "host_blocks": self._receipt.host_blocks,
@@ -149,7 +154,9 @@ class WarmupState:
         else:
             self._outcomes[chunk] = receipt.outcome
         if receipt.outcome == "full":
-            self._warn(f"has no room for all of the chunk {chunk.id[:12]} or for later ones: {_NO_ROOM}")
+            self._warn(
+                f"has no room for all of the chunk {chunk.id[:12]} or for later ones. {REMEDIES['chunks_no_room']}"
+            )
         if receipt.shares and receipt.built_tokens:
             await self._send(_PROBE)  # It is answered once the new blocks are in the remote store.
 
@@ -191,7 +198,7 @@ class WarmupState:
             self._same_template = None
             self.wake.set()  # The chunks that this round has already passed are lost too.
         self.epoch, self._receipt = receipt.epoch, receipt
-        self._built_tokens += receipt.built_tokens
+        self.built_tokens += receipt.built_tokens
         self._by_epoch[self.epoch] = self._by_epoch.pop(self.epoch, {})  # Keeps the epochs in LRU order.
         if len(self._by_epoch) > _MAX_EPOCHS:
             del self._by_epoch[next(iter(self._by_epoch))]

@@ -77,6 +77,13 @@ class Warmer:
             if state.client.url == url:
                 state.invalidate()
 
+    def token_bytes(self, url: str, model: str) -> int | None:
+        return state.token_bytes if (state := self._states.get((url, model))) else None
+
+    @property
+    def built_tokens(self) -> int:
+        return sum(state.built_tokens for state in self._states.values())
+
     def status(self) -> list[dict[str, Any]]:
         """For the operator: how warm each watched replica is, and why not."""
         return [state.status(self._chunks) for state in self._tasks]

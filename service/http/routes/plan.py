@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, SkipValidation
 
 from dedup import Arrangement, Cord, Planner, Segment
 from dedup.planning.cord import FORMAT_VERSION
+from dedup.planning.opening_use import OpeningUse, cord_matches
 from dedup.planning.rendering import PromptArguments, prompt_of
 from dedup.prediction.forecast import Source
 from dedup.requests.reader import api_of
@@ -78,12 +79,13 @@ async def plan(request: web.Request) -> web.Response:
     async with state.admitted(caller):
         body = await read_json(request)
         planner = state.planner_for(body.get("model"))
-        cord, written = await state.workers.run(caller.tenant, lambda: _plan(state.backend, planner, caller, body))
-    state.metrics.record_plan(caller.tenant, cord)
+        cord, use, written = await state.workers.run(caller.tenant, lambda: _plan(state.backend, planner, caller, body))
+        state.observe(caller, body, api_of(body))
+    state.metrics.record_plan(caller.tenant, cord, use)
     return web.Response(body=written, content_type="application/json")
 
 
-def _plan(backend: Backend, planner: Planner, caller: Caller, body: dict[str, Any]) -> tuple[Cord, bytes]:
+def _plan(backend: Backend, planner: Planner, caller: Caller, body: dict[str, Any]) -> tuple[Cord, OpeningUse, bytes]:
     policy, prompt = caller.policy, _plain_prompt(validated(PlanRequest, body))
     arrangement, more = Arrangement(body), {}
     if prompt is None:
@@ -98,7 +100,9 @@ def _plan(backend: Backend, planner: Planner, caller: Caller, body: dict[str, An
     forecast = planner.predict(cord, tenant=caller.tenant, salt=salt, profile=profile)
     # Written directly, since `PlanResponse` would make a Python object of each token.
     head = {"version": FORMAT_VERSION, "tokenizer": cord.tokenizer, "tokens": cord.tokens, "segments": cord.segments}
-    return cord, orjson.dumps(head | forecast.to_dict() | more, option=orjson.OPT_SERIALIZE_NUMPY)
+    published = planner.catalog.for_tenant(caller.tenant)
+    use = OpeningUse.of(cord.tokens, *published.longest_prefix(cord.tokens), published, cord_matches(cord))
+    return cord, use, orjson.dumps(head | forecast.to_dict() | more, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
 def _plain_prompt(fields: PlanRequest) -> PromptArguments | None:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from service.nominations.decisions import Decisions
 from tests.dedup.arranging.support import TOOLS, chat, family_of, in_api, system, tool
 from tests.service.apis.support import PATHS, body_of
 
@@ -59,3 +60,20 @@ async def test_normalise_leaves_own_tools_behind_the_shared_ones(start):
     await send(served.red, "chat", "dee")
     reply = await send(served.red, "chat", "eve", [tool("a_tool_of_mine"), *TOOLS])
     assert reply["dedup"]["computed_tokens"] < 350
+
+
+async def test_the_embedded_server_nominates_and_credits_arranging_with_what_it_gained(start):
+    served = await start(CONTEXT, defaults={"nominate": True, "arrange": True}, nominee_tenants=2)
+    for client, user in ((served.red, "ann"), (served.blue, "bob")):
+        await send(client, "messages", user)
+    await served.state.finish_observing()
+    [nominee] = served.state.nominees()
+    Decisions(served.state.vocabulary, "test").approve(nominee)
+    served.vocabulary.publish(served.state.vocabulary.get(nominee).text, opening=True)
+
+    before = dict(served.state.metrics.totals)
+    first, second = [await send(served.red, "chat", "dee") for _ in range(2)]
+    totals = {name: count - before[name] for name, count in served.state.metrics.totals.items()}
+    cached = [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in (first, second)]
+    assert cached[0] > 1000
+    assert [totals[f"{source}_tokens"] for source in ("arranging_gain", "own_prefix", "shared_opening")] == [*cached, 0]

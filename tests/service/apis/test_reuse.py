@@ -43,7 +43,8 @@ async def test_a_tenant_sees_no_trace_of_another(start, route, stream):
         answers = [await served.blue.ask(route, stream, SECRET, reuse="blend", **extra) for extra in ({}, naming_red)]
         response = await served.blue.post(route, body_of(route, SECRET, stream=stream))
         await response.read()
-        return answers, {name: value for name, value in response.headers.items() if name != "Date"}
+        differing = ("Date", "X-Request-ID", "Request-Id")
+        return answers, {name: value for name, value in response.headers.items() if name not in differing}
 
     alone = await seen_by_blue(await start())
     served = await start()

@@ -7,10 +7,15 @@ import pytest
 from aiohttp import web
 
 from service.protocol.warmup import WarmupReceipt
-from tests.service.gateway.mock import Mock
-from tests.service.http.support import PATIENCE, User
+from tests.dedup.arranging.support import system
+from tests.service.doctor.support import MockConnector, publish
+from tests.service.gateway.mock import COMPLETIONS, Mock
+from tests.service.http.support import PATIENCE, User, until
+from tests.service.nominations.conftest import gateway, start, start_mock, words
 from tests.service.test_report_page import HOSTILE
 from tests.support import ids, text
+
+__all__ = ["gateway", "start", "start_mock", "words"]
 
 playwright = pytest.importorskip("playwright.async_api")
 SHARED = ids(1, 100)
@@ -36,6 +41,12 @@ def with_connector(receipt):
     return mock
 
 
+async def log_in(page, scene):
+    await page.goto(str(scene.client.make_url("/admin")))
+    await page.fill("#key", scene.keys["admin"])
+    await page.click("#login button")
+
+
 async def shows(page, selector, words):
     await playwright.expect(page.locator(selector)).to_contain_text(words, timeout=PATIENCE * 1000)
 
@@ -47,15 +58,15 @@ async def test_the_admin_logs_in_and_sees_live_figures(serve, make_engine, add_t
     await admin.publish(text(SHARED), scope="public", opening=True, name=HOSTILE)
     await admin.publish(text(ids(2, 100)), scope="public", name="unused")
     await page.goto(str(client.make_url("/admin")))
-    for key, selector, words in ((keys[0], "#problem", "only the admin"), (keys[1], "#savings", "none yet")):
+    for key, selector, expected in ((keys[0], "#problem", "only the admin"), (keys[1], "#savings", "none yet")):
         assert not await page.is_visible("main")
         await page.fill("#key", key)
         await page.click("button")
-        await shows(page, selector, words)
+        await shows(page, selector, expected)
 
     await tenant.plan(SHARED)
     assert await tenant.cached([*SHARED, *ids(3, 100)]) == 100
-    await shows(page, "#savings", "50.0%")
+    await shows(page, "#savings", "50.0%of prompt tokens saved by this server")
     await shows(page, "#cached", "200 tokens cached")
     whole, cached = [(await page.locator(bar).bounding_box())["width"] for bar in ("#pool", "#pool .cached")]
     assert cached / whole == pytest.approx(0.5, abs=0.01)
@@ -100,7 +111,71 @@ async def test_a_gateway_shows_what_each_replica_holds_and_why_one_shares_nothin
 
     await page.goto(str(client.make_url("/admin")))
 
-    await shows(page, "#faults", f"{servers[1].port}: its connector shares nothing: {receipts[1].reason}")
+    await shows(
+        page, "#faults", f"{servers[1].port} can't be warmed: its connector shares nothing: {receipts[1].reason}"
+    )
     await shows(page, "#replicas", "1,2346,000")
     assert await page.locator("main script, img").count() == 0
     await page.screenshot(path=tmp_path / "gateway.png", full_page=True)
+
+
+async def test_before_a_backend_without_a_connector_it_claims_nothing_and_says_what_to_do(gateway, db, page):
+    publish(db, SHARED)
+    scene = await gateway()
+    for _ in range(2):
+        await scene.a.ask(COMPLETIONS, text([*SHARED, *ids(2, 28)]))
+    await log_in(page, scene)
+
+    await shows(page, "#faults", "runs no connector")
+    await shows(page, "#faults", "--kv-transfer-config")
+    await shows(page, "#savings", "0.0%of prompt tokens saved by this server")
+    await shows(page, "#legend", "own prefixes: 112 (43.8%)")
+    faults, savings = [(await page.locator(part).bounding_box())["y"] for part in ("#faults", "#savings")]
+    assert faults < savings
+
+
+async def test_the_split_the_history_and_the_hit_rates_are_drawn_to_scale(gateway, db, page):
+    publish(db, opening := ids(1, 320), name=HOSTILE)
+    scene = await gateway(MockConnector(db), price=10_000)
+    await log_in(page, scene)
+    await shows(page, "#replicas", "tiny1")
+    for number, tenant in enumerate((scene.a, scene.a, scene.b)):
+        await tenant.ask(COMPLETIONS, text([*opening, *ids(2 + number, 80)]))
+
+    await shows(page, "#savings", "6.40saved, at the set price320 tokensof KV spared now")
+    await shows(page, "#families", f"{HOSTILE}")
+    await shows(page, "#families", "3100.0%100.0%")
+    widths = [(await part.bounding_box())["width"] for part in await page.locator("#sources i").all()]
+    assert [width / sum(widths) for width in widths] == pytest.approx([640 / 1200, 0, 0, 320 / 1200, 0.2], abs=0.01)
+    heights = (
+        "source => [...document.querySelectorAll(`#history .${source}`)].reduce((sum, i) => sum + i.offsetHeight, 0)"
+    )
+    shared, own = [await page.evaluate(heights, source) for source in ("shared_opening", "own_prefix")]
+    assert shared == pytest.approx(2 * own, abs=3)
+    assert own > 10
+
+
+async def test_the_admin_reads_approves_rejects_and_undoes_nominees(start, page):
+    site = await start()
+    await log_in(page, site.scene)
+    await site.send_all(text=lambda name: f"{HOSTILE} boss@firm.org\n\n{system(name)}")
+    await shows(page, "#pending", "3 tenants have sent")
+    await shows(page, "#pending mark", "boss@firm.org")
+    await page.click("summary")
+    await site.send("dee", f"{HOSTILE} boss@firm.org\n\n{system('dee')}")
+    await shows(page, "#pending", "4 tenants have sent")
+    assert HOSTILE in await page.inner_text("#pending pre")  # It is still open.
+    await page.click("button.approve")
+    await shows(page, "#decided", "approved")
+    assert len(site.state.vocabulary) == 1
+
+    await site.send_all(text=lambda name: system(name, version=2))
+    await page.click("summary:has-text('Difference')")
+    await shows(page, "#pending pre >> nth=0", "+- Rule 0 of git 2")
+    assert (await page.locator("main script, img").count(), await page.title()) == (0, "token-dedup")
+    await page.set_viewport_size({"width": 380, "height": 700})
+    assert await page.evaluate("document.documentElement.scrollWidth") <= 380
+    await page.click("button.reject")
+    await shows(page, "#decided", "rejected")
+    await page.click("tr:has-text('approved') button.undo")
+    await until(lambda: not len(site.state.vocabulary))

@@ -1,0 +1,1 @@
+"""What this server has saved, apart from what any prefix cache would have."""

@@ -1,0 +1,92 @@
+"""Splits each reply's cached tokens by their source.
+
+The baseline is a prefix cache that keeps tenants apart and never evicts. Whatever that would have had is the tenant's
+own prefix, so a doubt is settled against this server.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+from dedup.per_tenant import TenantRegistry
+from dedup.planning.opening_use import OpeningUse
+from service.savings.caches import Place, TenantCaches
+from service.savings.families import FamilyHits
+from service.savings.timeline import Timeline
+
+
+class ReplyReuse(NamedTuple):
+    """What one finished reply reused. Plain data, since a worker sends it to its supervisor."""
+
+    tenant: str
+    prompt_tokens: int
+    cached_tokens: int
+    moved_tokens: int = 0
+    opening: OpeningUse = OpeningUse()
+    as_sent_tokens: int | None = None  # If it was arranged: the opening's length for the request as it was sent.
+    cache: str | None = None  # Tells the tenant's salts apart. None if the request leaves nothing cached.
+    place: Place = Place()
+
+    @property
+    def may_be_shared(self) -> bool:
+        """A hit that goes on past the opening is the tenant's own from its start."""
+        return 0 < self.cached_tokens - self.moved_tokens <= self.opening.length
+
+
+class TokenSources(NamedTuple):
+    """A prompt's tokens, by where their KV came from."""
+
+    own_prefix: int = 0
+    shared_opening: int = 0
+    arranging_gain: int = 0
+    moved: int = 0
+    computed: int = 0
+
+
+class Ledger:
+    """One server's savings since it started. For the event loop's thread only.
+
+    `token_bytes` gives the size of a token's KV in a place: 0 if that is unknown, and None if it shares no openings.
+    """
+
+    def __init__(
+        self,
+        registry: TenantRegistry,
+        token_bytes: Callable[[Place], int | None],
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        self._token_bytes, self._clock = token_bytes, clock
+        self._caches = TenantCaches(registry)
+        self.families = FamilyHits()
+        self.timeline = Timeline(len(TokenSources._fields), clock())
+        self.by_chunk: Counter[str] = Counter()  # The tokens that each published chunk has saved as an opening.
+
+    def add(self, reuse: ReplyReuse) -> TokenSources:
+        opening, now, exact = reuse.opening, self._clock(), reuse.cached_tokens - reuse.moved_tokens
+        shares, own, gain = self._token_bytes(reuse.place) is not None, exact, 0
+        if shares and reuse.may_be_shared:
+            own = min(self._caches.sent_before(reuse.tenant, reuse.cache, reuse.place, opening), exact)
+            if reuse.as_sent_tokens is not None:
+                gain = max(exact - max(reuse.as_sent_tokens, own), 0)
+        if opening.chunk and reuse.cache:
+            held = min(exact, opening.length) if shares else 0
+            self._caches.add(reuse.tenant, reuse.cache, reuse.place, opening, held, now)
+        if opening.chunk and exact > own:
+            self.by_chunk[opening.chunk] += exact - own
+        self.families.add(opening, exact, now)
+        computed = max(reuse.prompt_tokens - reuse.cached_tokens, 0)
+        sources = TokenSources(own, exact - own - gain, gain, reuse.moved_tokens, computed)
+        self.timeline.add(sources, now)
+        return sources
+
+    def kv_saved(self) -> tuple[int, int | None]:
+        """The KV that active tenants would need for copies of their own: in tokens, and in bytes if known."""
+        spared = self._caches.spared_tokens(self._clock())
+        sizes = {place: self._token_bytes(place) or 0 for place in spared}
+        size = sum(tokens * sizes[place] for place, tokens in spared.items())
+        return spared.total(), size if all(sizes.values()) else None
+
+    def drop_chunk(self, chunk_id: str) -> None:
+        self.by_chunk.pop(chunk_id, None)
+        self.families.drop(chunk_id)
