@@ -26,7 +26,7 @@ SELF_CONTAINED = (
     "arranging_quality",
 )
 CHARTED = ("traffic", "blend_quality")
-ON_DATA = ("arranging", "prediction", "residency", "routing", *CHARTED)
+ON_DATA = ("arranging", "nominations", "prediction", "residency", "routing", *CHARTED)
 EVERYTHING = (*SELF_CONTAINED, *ON_DATA)
 
 
