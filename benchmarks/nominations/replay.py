@@ -14,14 +14,13 @@ from dedup import Planner, Vocabulary
 from dedup.corpus.tokenising import encode_chat
 from dedup.hashing import BLOCK
 from dedup.per_tenant import TenantRegistry
-from dedup.requests.reader import read_chat
+from dedup.requests.reader import Api, read_chat
 from service.config.settings import Settings
 from service.gateway.endpoints import ENDPOINTS
 from service.nominations.decisions import Decisions
-from service.nominations.intake import Intake
+from service.nominations.intake import Intake, Preamble
 from service.nominations.nominator import Nominator
 from service.nominations.review import Review
-from service.tenancy.caller import Caller
 
 REFERENCE = "reference"
 
@@ -43,7 +42,7 @@ class Deployment:
             tokens = encode_chat(self._planner.encoder, read(self._planner.arrange(row["body"], tenant=tenant).body))
             cached = self._planner.catalog.for_tenant(tenant).longest_prefix(tokens[:-1])[1] // BLOCK * BLOCK
             self.counts.update({"tokens": len(tokens), "cached": cached, row["agent"]: cached})
-        if preamble := self._intake.take(Caller(tenant, False, self._settings.defaults), row["body"], api):
+        if self._settings.nominates and (preamble := admitted(self._intake, row["body"], tenant, api)):
             self._nominator.observe(preamble, self._planner, read)
 
     def waiting(self) -> list[Any]:
@@ -56,6 +55,11 @@ class Deployment:
     def _change(self, work: Any) -> None:
         with self.vocabulary.transaction():
             work()
+
+
+def admitted(intake: Intake, body: Row, tenant: str, api: Api) -> Preamble | None:
+    preamble = Preamble.of(tenant, body, api)
+    return preamble if preamble and intake.admits(preamble) else None
 
 
 def analyse(rows: list[Row], template: Path, folder: Path, *vocabularies: Path) -> None:

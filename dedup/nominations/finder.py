@@ -10,7 +10,7 @@ from dedup.arranging.families import find_families
 from dedup.corpus.mining.naming import family_name
 from dedup.corpus.tokenising import encode_chat
 from dedup.hashing import BLOCK
-from dedup.identity import digest
+from dedup.identity import PUBLIC, chunk_id, digest
 from dedup.nominations.sample import PreambleSample
 from dedup.nominations.sightings import Sighting, SightingStore
 from dedup.nominations.sketch import Sketch
@@ -95,7 +95,10 @@ class OpeningFinder:
 
         tokens, tools_first = planner.encoder.tokenizer.encode(text), writes_tools_first(planner.encoder.template)
         today = tokens_of(planner.arranger.arrange(sample.body, sample.api, sample.tenant).body)
-        hit_today = planner.catalog.for_tenant(sample.tenant, wait=True).longest_prefix(today)[1]
+        chunks = planner.catalog.for_tenant(sample.tenant, wait=True)
+        if chunks.get(chunk_id(PUBLIC, text)):  # The operator has published it without an outline.
+            return None
+        hit_today = chunks.longest_prefix(today)[1]
         hit = common_prefix(tokens, tokens_of(arrange(sample.body, sample.api, lambda _: [outline], tools_first).body))
         if hit < MIN_RUN or hit - max(hit_today, known_tokens) < max(BLOCK, _LEAST_GAIN * hit):
             return None

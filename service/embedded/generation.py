@@ -193,7 +193,7 @@ class Generation:
         tenant, is_kept = self._caller.tenant, self._caller.policy.retention_seconds != 0
         cache = digest(salt=ascii(self._salt))[:16] if is_kept else None
         reuse = ReplyReuse(tenant, usage.prompt_tokens, usage.cached_tokens, usage.moved_tokens, opening, cache=cache)
-        if self._as_sent and reuse.may_be_shared:
+        if self._as_sent and self._state.savings.own_prefix(reuse) < reuse.exact_tokens:
             reuse = reuse._replace(as_sent_tokens=await self._state.workers.run(tenant, self._opening_as_sent))
         self._state.metrics.record(tenant, usage, generated, first_token_seconds)
         self._state.metrics.record_use(opening)

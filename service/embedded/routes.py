@@ -15,7 +15,7 @@ from dedup.requests.reader import Api
 from gpu import EngineError
 from gpu.errors import CostlySchemaError
 from service.embedded.generation import EmbeddedContext, Generation
-from service.http.body import json_response, read_json
+from service.http.body import body_bytes, json_response, read_json
 from service.http.drain import DrainDeadlineError
 from service.http.metrics import FailureKind, Metrics
 from service.http.openapi import DataList, RouteTable
@@ -101,7 +101,8 @@ async def _generate(request: web.Request) -> web.StreamResponse:
     with state.admit(caller):  # One place for now: the number of choices is known only after parsing.
         body = await read_json(request)
         parsed = await state.workers.run(caller.tenant, lambda: _parse(state, caller, api.parse, api.name, body))
-        state.observe(caller, body, api.name)
+        if api.name:  # A text completion has no system prompt.
+            await state.observe(caller, body, api.name, body_bytes(request))
     (record := request[RECORD]).model = context.model
     state.metrics.record_ignored(parsed.ignored)
     if parsed.arranged:

@@ -25,7 +25,7 @@ from service.gateway.proxy.relay import Relay
 from service.gateway.proxy.request import ProxyRequest
 from service.gateway.proxy.response_ids import ResponseIds, no_such_response
 from service.gateway.tenants import TenantContext
-from service.http.body import json_response, read_json
+from service.http.body import body_bytes, json_response, read_json
 from service.http.openapi import DataList, RouteTable
 from service.http.state import ARRANGED, CALLER
 from service.http.tracing.record import RECORD
@@ -56,7 +56,8 @@ async def generate(request: web.Request) -> web.StreamResponse:
         proxied = ProxyRequest(caller, tenant, trust, ENDPOINTS[request.path], body, request.get(ARRANGED))
         proxied.as_sent, request[RECORD].model = request.get(_AS_SENT), proxied.model
         if tenant.mode != "bypass" and proxied.endpoint is not COMPLETIONS:
-            gateway.state.observe(caller, (proxied.as_sent or body) | {"model": proxied.model}, proxied.endpoint.api)
+            as_sent = (proxied.as_sent or body) | {"model": proxied.model}
+            await gateway.state.observe(caller, as_sent, proxied.endpoint.api, body_bytes(request))
         gateway.state.metrics.record_arranged(caller.tenant, proxied.arranged)
         if proxied.replies == 1:
             return await Relay(gateway, request, proxied, arrived_at).run()

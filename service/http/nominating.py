@@ -8,9 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
+import orjson
+
 from dedup import DedupError, Planner, VocabularyError
 from dedup.requests.chat import Chat
-from service.nominations.intake import Preamble
+from service.nominations.intake import MAX_BYTES, Preamble
 from service.nominations.nominator import Nominator
 from service.protocol.errors import ApiError
 from service.protocol.request import Json
@@ -29,16 +31,17 @@ class NominationLoop:
     def __init__(self, nominator: Nominator, reader: Reader, take_used: Callable[[], set[str]]) -> None:
         self.nominator, self._reader, self._take_used = nominator, reader, take_used
         self._thread = ThreadPoolExecutor(1, "dedup-nominations")
-        self._queues: dict[str, deque[Preamble]] = {}  # Tenants take turns.
+        self._queues: dict[str, deque[tuple[Preamble, int]]] = {}  # Each with its size. Tenants take turns.
         self._queued_bytes = 0
         self._arrived, self._draining = asyncio.Event(), asyncio.Lock()
         self._failure: str | None = None
 
     def put(self, preamble: Preamble) -> None:
         """If the queue is full it is dropped, and its tenant's next request after a while brings it again."""
-        if self._queued_bytes + preamble.size <= MAX_QUEUED_BYTES:
-            self._queues.setdefault(preamble.tenant, deque()).append(preamble)
-            self._queued_bytes += preamble.size
+        size = len(orjson.dumps(preamble.body))  # With what is not text, such as an image.
+        if size <= 2 * MAX_BYTES and self._queued_bytes + size <= MAX_QUEUED_BYTES:
+            self._queues.setdefault(preamble.tenant, deque()).append((preamble, size))
+            self._queued_bytes += size
             self._arrived.set()
 
     async def drain(self) -> None:
@@ -49,7 +52,7 @@ class NominationLoop:
                     await self._run(partial(self._observe, self._next()))
 
     async def erase(self, tenant: str) -> None:
-        self._queued_bytes -= sum(preamble.size for preamble in self._queues.pop(tenant, ()))
+        self._queued_bytes -= sum(size for _, size in self._queues.pop(tenant, ()))
         await asyncio.wrap_future(self._thread.submit(self.nominator.erase, tenant))
 
     async def lifespan(self, _: object) -> AsyncIterator[None]:
@@ -73,10 +76,10 @@ class NominationLoop:
 
     def _next(self) -> Preamble:
         queue = self._queues.pop(tenant := next(iter(self._queues)))
-        preamble = queue.popleft()
+        preamble, size = queue.popleft()
         if queue:
             self._queues[tenant] = queue
-        self._queued_bytes -= preamble.size
+        self._queued_bytes -= size
         return preamble
 
     def _observe(self, preamble: Preamble) -> None:

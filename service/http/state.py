@@ -18,6 +18,7 @@ from dedup.vocabulary import follow_shared_listing
 from service.config.settings import Settings
 from service.http.authentication import Authenticator
 from service.http.backend import Backend
+from service.http.body import INLINE_BYTES
 from service.http.drain import Drain
 from service.http.metrics import Metrics
 from service.http.nominating import NominationLoop
@@ -124,10 +125,13 @@ class ServerState:
     def count_reuse(self, reuse: ReplyReuse) -> None:
         self.metrics.record_sources(reuse.tenant, self.savings.add(reuse))
 
-    def observe(self, caller: Caller, body: Json, api: Api | None) -> None:
-        """Show a request to the search for shared openings, if its tenant takes part. It never waits."""
-        if preamble := self._intake.take(caller, body, api):
-            self.queue_preamble(preamble)
+    async def observe(self, caller: Caller, body: Json, api: Api | None, body_bytes: int) -> None:
+        """Show a request to the search for shared openings, if its tenant takes part. It does not wait for that."""
+        if self._intake.wants(caller, body):
+            cut = partial(Preamble.of, caller.tenant, body, api)
+            preamble = cut() if body_bytes <= INLINE_BYTES else await self.workers.run(caller.tenant, cut)
+            if preamble and self._intake.admits(preamble):
+                self.queue_preamble(preamble)
 
     def queue_preamble(self, preamble: Preamble) -> None:
         self.nominating.put(preamble)

@@ -1,25 +1,24 @@
-"""The part of nominating that a request waits for: telling whether its preamble is new for its tenant."""
+"""The part of nominating that a request waits for: cutting its preamble out, and telling whether that is new."""
 
 import time
 from collections import OrderedDict
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import orjson
 import xxhash
 
 from dedup.arranging.body import FORMATS, EditableBody
 from dedup.per_tenant import TenantRegistry
-from dedup.requests.reader import Api
+from dedup.requests.reader import Api, api_of
 from service.config.settings import Settings
 from service.protocol.request import Json
 from service.tenancy.accounts import ADMIN
 from service.tenancy.caller import Caller
 
-MAX_BYTES, MAX_LINES = 2**20, 8192  # Of a preamble. A tool counts as a line.
+MIN_BYTES, MAX_BYTES, MAX_LINES = 256, 2**20, 8192  # Of a preamble. A tool counts as a line.
 AGAIN_SECONDS = 3600  # Before the same preamble is passed on again, which keeps its sighting alive.
 MAX_PER_MINUTE = 30  # New preambles of one tenant, whose prompt might hold the time of day.
-_LEAST_BYTES = 256
-_REMEMBERED = 64
+_REMEMBERED, _ENTRY_BYTES = 64, 150
 
 
 class Preamble(NamedTuple):
@@ -28,41 +27,49 @@ class Preamble(NamedTuple):
     tenant: str
     body: Json
     api: Api
-    size: int
+    checksum: int
+
+    @classmethod
+    def of(cls, tenant: str, body: Json, api: Api | None) -> Self | None:
+        """None if the body has none, or one past the limits. Without `api`, that is told from the body."""
+        if (api := api or api_of(body)) not in FORMATS:
+            return None
+        editable = EditableBody(body, api)
+        texts, tools = editable.texts, editable.tool_lists  # Without the billing header, which always changes.
+        written = orjson.dumps([api, texts, tools, editable.preamble_options()])
+        lines = sum(text.count("\n") + 1 for text in texts) + sum(map(len, tools))
+        if not MIN_BYTES <= len(written) <= MAX_BYTES or lines > MAX_LINES:
+            return None
+        return cls(tenant, editable.preamble(), api, xxhash.xxh3_64_intdigest(written))
 
 
 class Intake:
-    """Passes each tenant's new preambles on, at a bounded rate. For the event loop's thread only."""
+    """Lets each tenant's new preambles through, at a bounded rate. For the event loop's thread only."""
 
     def __init__(self, settings: Settings, registry: TenantRegistry) -> None:
-        self._references = frozenset(settings.reference_tenants)
-        self._passed: dict[str, OrderedDict[int, float]] = {}  # When each was, the oldest first.
-        registry.on_forget(
-            lambda name: self._passed.pop(name, None), lambda name: 150 * len(self._passed.get(name, ()))
-        )
+        self._settings, self._references = settings, frozenset(settings.reference_tenants)
+        self._passed: dict[str, OrderedDict[int, float]] = {}  # When each checksum was, the oldest first.
+        registry.on_forget(lambda tenant: self._passed.pop(tenant, None), self._host_bytes)
 
-    def take(self, caller: Caller, body: Json, api: Api | None) -> Preamble | None:
-        tenant, retention = caller.tenant, caller.policy.retention_seconds
-        is_willing = (caller.policy.nominate or tenant in self._references) and tenant != ADMIN
-        if not is_willing or api not in FORMATS or retention == 0 or body.get("reuse") == "off":
-            return None
-        editable = EditableBody(body, api)
-        texts, options = editable.texts, editable.preamble_options()
-        written = orjson.dumps([api, texts, editable.tool_lists, options])
-        if not _LEAST_BYTES <= len(written) <= MAX_BYTES:
-            return None
-        passed, key, now = (
+    def wants(self, caller: Caller, body: Json) -> bool:
+        is_willing = (caller.policy.nominate or caller.tenant in self._references) and caller.tenant != ADMIN
+        return is_willing and caller.policy.retention_seconds != 0 and body.get("reuse") != "off"
+
+    def admits(self, preamble: Preamble) -> bool:
+        tenant, key, now = preamble.tenant, preamble.checksum, time.monotonic()
+        passed, retention = (
             self._passed.setdefault(tenant, OrderedDict()),
-            xxhash.xxh3_64_intdigest(written),
-            time.monotonic(),
+            self._settings.policy(tenant).retention_seconds,
         )
-        if key in passed and now - passed[key] < min(AGAIN_SECONDS, (retention or AGAIN_SECONDS) / 2):
-            return None
+        if key in passed and now - passed[key] < (min(AGAIN_SECONDS, retention / 2) if retention else AGAIN_SECONDS):
+            return False
         if tenant not in self._references and sum(now - at < 60 for at in passed.values()) >= MAX_PER_MINUTE:
-            return None
+            return False
         passed[key] = now
         passed.move_to_end(key)
         if len(passed) > _REMEMBERED:
             passed.popitem(last=False)
-        lines = sum(text.count("\n") + 1 for text in texts) + sum(map(len, editable.tool_lists))
-        return Preamble(tenant, editable.preamble(), api, len(written)) if lines <= MAX_LINES else None
+        return True
+
+    def _host_bytes(self, tenant: str) -> int:
+        return _ENTRY_BYTES * len(self._passed.get(tenant, ()))

@@ -86,7 +86,7 @@ class Nominator:
 
     def tidy(self, used: Collection[str]) -> None:
         """Drop what has expired, note which openings were `used` since the last call, and retire the idle ones."""
-        if self._settings.nominates:
+        if self._settings.nominates or any(self._sightings):
             self._exchange()
         if any(self._chores(self.nominees.get(), used)):
             self._change(lambda: self._do_chores(used))
@@ -102,9 +102,10 @@ class Nominator:
 
     def _nominate(self, found: FoundOpening, text: NomineeText) -> None:
         id_, now, nominees = chunk_id(PUBLIC, found.text), self._clock(), self._table.all()
-        if (earlier := nominees.get(id_)) and earlier.status == "retired":  # A reference tenant has sent it before.
+        if (earlier := nominees.get(id_)) and earlier.status != "retired":
+            return
+        if earlier and self._settings.reference_tenants:  # One of them has sent it before.
             self._decisions.vouch(earlier, earlier.record.voucher or "")
-        if earlier or (id_ in self._vocabulary and self._vocabulary.get(id_).outline):
             return
         pending = [nominee for nominee in nominees.values() if nominee.status == "pending"]
         if len(pending) >= MAX_PENDING:

@@ -41,7 +41,7 @@ async def spawned(assignment: Assignment, calls: Iterable[Callable[..., Any]]) -
                 *COMMAND,
                 *map(str, ends),
                 stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
+                stdout=None if str(assignment.settings.access_log) == "-" else subprocess.DEVNULL,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(path or os.curdir for path in sys.path)},
                 pass_fds=ends,
                 start_new_session=True,  # So that Ctrl-C reaches only the supervisor.

@@ -110,6 +110,7 @@ class WorkerState(ServerState):
         return str(await self.link.call("report", write.__name__))
 
     def count_reuse(self, reuse: ReplyReuse) -> None:
+        self.savings.remember(reuse)  # So that this worker plans a request as sent only for a cache's first.
         self.metrics.reuses.append(reuse)
 
     def queue_preamble(self, preamble: Preamble) -> None:

@@ -29,9 +29,8 @@ class ReplyReuse(NamedTuple):
     place: Place = Place()
 
     @property
-    def may_be_shared(self) -> bool:
-        """A hit that goes on past the opening is the tenant's own from its start."""
-        return 0 < self.cached_tokens - self.moved_tokens <= self.opening.length
+    def exact_tokens(self) -> int:
+        return self.cached_tokens - self.moved_tokens
 
 
 class TokenSources(NamedTuple):
@@ -62,16 +61,22 @@ class Ledger:
         self.timeline = Timeline(len(TokenSources._fields), clock())
         self.by_chunk: Counter[str] = Counter()  # The tokens that each published chunk has saved as an opening.
 
+    def own_prefix(self, reuse: ReplyReuse) -> int:
+        """The cached tokens that the tenant had sent before. A hit that goes on past the opening is all of those."""
+        if not 0 < reuse.exact_tokens <= reuse.opening.length:
+            return reuse.exact_tokens
+        return min(self._caches.sent_before(reuse.tenant, reuse.cache, reuse.place, reuse.opening), reuse.exact_tokens)
+
+    def remember(self, reuse: ReplyReuse, shared_tokens: int = 0) -> None:
+        if reuse.opening.chunk and reuse.cache:
+            self._caches.add(reuse.tenant, reuse.cache, reuse.place, reuse.opening, shared_tokens, self._clock())
+
     def add(self, reuse: ReplyReuse) -> TokenSources:
-        opening, now, exact = reuse.opening, self._clock(), reuse.cached_tokens - reuse.moved_tokens
-        shares, own, gain = self._token_bytes(reuse.place) is not None, exact, 0
-        if shares and reuse.may_be_shared:
-            own = min(self._caches.sent_before(reuse.tenant, reuse.cache, reuse.place, opening), exact)
-            if reuse.as_sent_tokens is not None:
-                gain = max(exact - max(reuse.as_sent_tokens, own), 0)
-        if opening.chunk and reuse.cache:
-            held = min(exact, opening.length) if shares else 0
-            self._caches.add(reuse.tenant, reuse.cache, reuse.place, opening, held, now)
+        opening, now, exact = reuse.opening, self._clock(), reuse.exact_tokens
+        shares = self._token_bytes(reuse.place) is not None
+        own = self.own_prefix(reuse) if shares else exact
+        gain = 0 if reuse.as_sent_tokens is None else max(exact - max(reuse.as_sent_tokens, own), 0)
+        self.remember(reuse, min(exact, opening.length) if shares else 0)
         if opening.chunk and exact > own:
             self.by_chunk[opening.chunk] += exact - own
         self.families.add(opening, exact, now)

@@ -147,6 +147,7 @@ async def test_the_embedded_server_splits_exact_and_moved_tokens_and_knows_their
     assert (savings["saved_tokens"], savings["money"]) == (550 - engine.stats().built_tokens, None)
 
 
+@pytest.mark.slow
 async def test_a_gateways_workers_credit_an_opening_once(family, db, tmp_path):
     numerals().save_pretrained(tmp_path / "tokenizer")
     publish(db, OPENING)

@@ -112,6 +112,13 @@ async def test_workers_write_whole_lines_to_one_file(family, tmp_path):
     assert logged == {response.headers["X-Request-Id"] for response in responses}
 
 
+async def test_workers_print_their_lines_for_a_dash(family):
+    scene = await family(settings='access_log = "-"')
+    response = await scene.a.post(CHAT, PROMPT)
+    line = await asyncio.to_thread(next, (line for line in scene.process.stdout if line.startswith("{")))
+    assert json.loads(line)["request_id"] == response.headers["X-Request-Id"]
+
+
 async def test_spans_continue_the_callers_trace_through_a_retry_into_the_backend(gateway, collector, tmp_path):
     scene = await gateway(Mock(), Mock(), otlp_endpoint=collector.url, access_log=tmp_path / "access.log")
 

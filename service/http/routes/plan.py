@@ -13,7 +13,7 @@ from dedup.planning.rendering import PromptArguments, prompt_of
 from dedup.prediction.forecast import Source
 from dedup.requests.reader import api_of
 from service.http.backend import Backend
-from service.http.body import read_json, validated
+from service.http.body import body_bytes, read_json, validated
 from service.http.openapi import RouteTable
 from service.http.state import CALLER, STATE
 from service.protocol.errors import ApiError
@@ -80,7 +80,7 @@ async def plan(request: web.Request) -> web.Response:
         body = await read_json(request)
         planner = state.planner_for(body.get("model"))
         cord, use, written = await state.workers.run(caller.tenant, lambda: _plan(state.backend, planner, caller, body))
-        state.observe(caller, body, api_of(body))
+        await state.observe(caller, body, None, body_bytes(request))
     state.metrics.record_plan(caller.tenant, cord, use)
     return web.Response(body=written, content_type="application/json")
 

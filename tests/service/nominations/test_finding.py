@@ -1,10 +1,12 @@
 """What becomes a nominee, and what never gets into one."""
 
 import gc
+import io
 import json
 import random
 
 import pytest
+from aiohttp import web
 
 from dedup.nominations import sightings
 from dedup.nominations.sightings import Sighting, SightingStore
@@ -203,3 +205,34 @@ async def test_a_server_that_only_plans_nominates_too(serve, words):
     state = client.app[STATE]
     await state.finish_observing()
     assert [nominee.tenants(0) for nominee in state.nominees().values()] == [3]
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {"tools": [1, None, {"function": 2}, {"type": "function", "function": {"name": ["x"], "parameters": 3}}]},
+        {"tools": "none", "chat_template_kwargs": 7, "reasoning": []},
+        {"tools": [{"type": "function", "function": {"name": "deep", "parameters": json.loads("[" * 40 + "]" * 40)}}]},
+        {"messages": [{"role": "system", "content": [{"type": "image_url", "image_url": {"url": "x" * 3_000_000}}]}]},
+        {"messages": [{"role": "system", "content": "line\n" * 9000}, 5]},
+        {"messages": [{"role": "system", "content": system("\0 \u2028")}, {"role": "system"}]},
+    ],
+    ids=range(6),
+)
+async def test_an_odd_body_is_answered_as_it_would_be_without_nominating(start, caplog, odd):
+    site, statuses = await start(tenants={"dee": {"nominate": False}}), set()
+    site.scene.mock.script = answering
+    for name in (*THREE, "dee"):
+        body, user = chat(system(name)) | {"model": "tiny"} | odd, site.tenant(name)
+        statuses.add(
+            (
+                await user.client.post(PATHS["chat"], data=io.BytesIO(json.dumps(body).encode()), headers=user.headers)
+            ).status
+        )
+    assert len(statuses) == 1
+    assert all("/home/" not in nominee["text"] for nominee in await site.nominees())
+    assert "nominating failed" not in caplog.text
+
+
+async def answering(request, body):
+    return web.json_response({"choices": []})

@@ -3,6 +3,8 @@
 import asyncio
 import functools
 
+import pytest
+
 from service.sharing.tables import accounts_were_sent
 from tests.dedup.arranging.support import chat, system
 from tests.service.nominations.support import THREE, Site
@@ -107,6 +109,7 @@ async def test_what_was_seen_in_an_outage_counts_once_the_shared_state_is_back(s
         await site.scene.client.close()
 
 
+@pytest.mark.slow
 async def test_the_workers_of_a_gateway_count_together(family, add_tenant, words, tmp_path):
     words.save_pretrained(tmp_path / "tokenizer")
     keys = {name: add_tenant(name) for name in THREE}
