@@ -229,6 +229,20 @@ FAULTS = [
         "if False:",
         "tests/gpu/prefetch/test_prefetch.py",
     ),
+    Fault(
+        "any tenant can vouch for a nominee",
+        "service/nominations/nominator.py",
+        "if each.tenant in self._settings.reference_tenants]",
+        "if each.tenant]",
+        "tests/service/nominations/test_deciding.py",
+    ),
+    Fault(
+        "a nominee is rendered with one tenant's template variables",
+        "dedup/nominations/sample.py",
+        "{template.fingerprint} {self._variables!a}",
+        "{template.fingerprint}",
+        "tests/service/nominations/test_finding.py::test_what_only_two_have_sent_is_in_no_nominee",
+    ),
 ]
 
 

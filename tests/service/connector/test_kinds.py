@@ -124,3 +124,9 @@ def test_caches_that_the_stand_in_cant_model_hit_the_opening(vllm_config, vocabu
         replies = [engine.send(OPENING + PRIVATE, salts.for_tenant(tenant)) for tenant in ("acme", "bolt")]
         assert [reply.cached for reply in replies] == [WHOLE, WHOLE]
         assert engine.blocks_in_use == receipts[-1].pinned_blocks
+
+
+@pytest.mark.parametrize(("kind", "groups"), [("full", 1), ("two sizes", 2), ("all three", 1), ("only recurrent", 0)])
+def test_a_receipt_gives_the_kv_that_grows_with_a_prompt(start, kind, groups):
+    one_group = 2 * 2 * 8 * 4  # Layers, keys and values, a head's size, and the bytes of a float.
+    assert start(kind=kind).probe().token_bytes == groups * one_group
