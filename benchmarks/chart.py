@@ -9,8 +9,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
 from benchmarks.blend_quality.summary import all_computed, interval
+from dedup.blend.rules import DEFAULT_TOLERANCE
 
-OURS, GATE = "#0b6e4f", 0.03
+OURS = "#0b6e4f"
 SYSTEMS = {"llama.cpp": "#b9bec4", "isolated prefix cache": "#6b7480", "blend": OURS}
 RULES = {"ours": (OURS, "o"), "EPIC": ("#d98e04", "s"), "CacheBlend": ("#8e44ad", "^")}
 
@@ -62,7 +63,7 @@ def _quality(figure: Figure, workloads: dict[str, Any]) -> None:
                 shares, means, lows, highs = zip(*points, strict=True)
                 axes.vlines(shares, lows, highs, color=colour, linewidth=1)
                 axes.plot(shares, means, color=colour, marker=marker, markersize=5, label=rule)
-        axes.axhline(GATE, color="#6b7480", linewidth=0.8, linestyle=":")
+        axes.axhline(DEFAULT_TOLERANCE, color="#6b7480", linewidth=0.8, linestyle=":")
         axes.set(title=name, xlim=(0.3, 1), yscale="log")
         axes.xaxis.set_major_formatter("{x:.0%}")
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 3)))

@@ -34,7 +34,11 @@ def lines(trial: Trial, ours: Trial) -> Iterator[str]:
     yield line
     if trial["rule"] == "ours":
         within = np.mean([row["kl"] <= 3 * trial["setting"] for row in rows])
-        yield f"    estimated KL {interval(trial, 'estimated_kl')[0]:.4f}; {within:.0%} within 3x the tolerance"
+        dearest = max(row["computed"] / (row["literal"] + row["moved"]) for row in rows)
+        yield (
+            f"    estimated KL {interval(trial, 'estimated_kl')[0]:.4f}; {within:.0%} within 3x the tolerance; "
+            f"at worst {dearest:.2f}x the tokens of computing all that it could have moved"
+        )
     if trial is not ours:
         excess = [row["kl"] - own["kl"] for row, own in zip(rows, ours["rows"], strict=True)]
         yield f"    KL above ours, paired: {_spelled(mean_with_interval(excess, [row['group'] for row in rows]))}"

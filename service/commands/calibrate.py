@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import islice
@@ -12,7 +13,7 @@ import numpy as np
 
 from corpora import calibration as shipped
 from dedup import DedupError, PromptError, Vocabulary
-from dedup.blend.calibration import Measurement, fit_scale, read_calibrations, store_scale
+from dedup.blend.calibration import Measurement, find_scale, fit_scale, read_calibrations, store_scale
 from dedup.blend.rules import DEFAULT_TOLERANCE, require_tolerance
 from dedup.corpus.reading import LoggedRequest, ReadSummary
 from service.commands.options import (
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from gpu.engine.calibrating import CalibratingEngine, Measured
 
 DEFAULT_LIMIT, HELD_OUT_EVERY = 120, 3
+_ENOUGH_REQUESTS = 20
 _FIRST_SCALE = 0.25  # Only where the fit starts: low enough that the first request is left with an error to measure.
 
 
@@ -86,6 +88,7 @@ def run(options: argparse.Namespace) -> None:
         cases = [_Case("log", each.arguments(tenant_of(each)), each) for each in logged]
         report = calibrate(engine, cases or list(islice(_shipped_cases(engine), options.limit)), tolerance, skip)
     report = {"model": options.model, "prompts": "log" if logged else "shipped", **report}
+    _warn_if_rash(report, find_scale(engine.fingerprint, out if out.exists() else None))
     store_scale(out, engine.fingerprint, **report)
     if options.json:
         print(json.dumps(report | {"fingerprint": engine.fingerprint, "file": str(out)}, indent=1))
@@ -131,6 +134,14 @@ def calibrate(
         by_kind.setdefault(kind, []).append(measured)
     checked = {kind: _figures(results, scale, tolerance) for kind, results in sorted(by_kind.items())}
     return {"scale": scale, "tolerance": tolerance, "fitted_requests": len(measurements), "held_out": checked}
+
+
+def _warn_if_rash(report: dict[str, Any], replaced: float | None) -> None:
+    """A few requests carry most of the error, so a small sample tends to miss them, and fits too low a scale."""
+    if (count := report["fitted_requests"]) < _ENOUGH_REQUESTS:
+        was = f" It replaces a scale of {replaced:.3g}, and a lower one repairs less." if replaced else ""
+        message = f"a scale fitted on {count} requests is often several times too low: raise --limit.{was}"
+        warnings.warn(message, stacklevel=1)
 
 
 def _shipped_cases(engine: "CalibratingEngine") -> Iterator[_Case]:

@@ -59,8 +59,8 @@ def show(options: argparse.Namespace) -> None:
     day = datetime.fromtimestamp(found.found_at, UTC).date()
     lines = [
         f"{found.id} is {found.status}. It was found on {day}{senders}.",
-        f"It has {found.tokens:,} tokens, and saves a new tenant's arranged request {found.saved_tokens:,}.",
-        f"Without arranging, a request starts with {found.unarranged_tokens:,} of them.",
+        f"It has {found.tokens:,} tokens. With arranging, it saves a new tenant up to {found.saved_tokens:,} tokens.",
+        f"Without arranging, a request shares only its first {found.unarranged_tokens:,} tokens.",
         *(f"It may hold {part.kind}: {part.offending}" for part in found.sensitive),
         *([f"\nIts difference from the opening that it follows:\n{found.difference}"] if found.difference else []),
         *([f"\nIts text:\n{found.text}"] if found.text else []),

@@ -201,6 +201,8 @@ def _warn_of_unused_policies(settings: "Settings", tenants: set[str]) -> None:
     if settings.tenant_header is None and settings.shared_state is None:
         for name in sorted(settings.tenants.keys() - tenants):
             warnings.warn(f"the settings have a policy for {name!r}, which is no tenant yet", stacklevel=1)
+        for name in sorted(set(settings.reference_tenants) - tenants):
+            warnings.warn(f"reference_tenants has {name!r}, which is no tenant yet", stacklevel=1)
 
 
 def _greeting(settings: "Settings", model: str, host: str, port: int, *, keyless: bool) -> str:

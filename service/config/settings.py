@@ -5,6 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -125,7 +126,7 @@ class Settings(BaseModel, extra="forbid", frozen=True):
     def policy(self, tenant: str) -> Policy:
         return self.tenants.get(tenant, self.defaults)
 
-    @property
+    @cached_property
     def nominates(self) -> bool:
         return bool(self.reference_tenants) or any(each.nominate for each in (self.defaults, *self.tenants.values()))
 
@@ -206,6 +207,15 @@ class Settings(BaseModel, extra="forbid", frozen=True):
         if not (disk and isinstance(disk, str | Path)):  # An empty path would be the working folder.
             raise ValueError("it must be the path of a folder, or false for none")
         return disk
+
+    @field_validator("access_log", mode="before")
+    @classmethod
+    def _access_log_is_a_file_or_off(cls, path: object) -> object:
+        if path is False or path == "false":
+            return None
+        if not (path is None or (path and isinstance(path, str | Path))):
+            raise ValueError('it must be the path of a file, "-" for the standard output, or false for none')
+        return path
 
     @field_validator("db")
     @classmethod

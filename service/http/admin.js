@@ -8,6 +8,7 @@ const SOURCES = {
 const find = selector => document.querySelector(selector);
 const number = count => count.toLocaleString("en");
 const percent = (part, whole) => whole ? `${(100 * part / whole).toFixed(1)}%` : "none yet";
+const money = sum => sum.toLocaleString("en", Math.abs(sum) < 1 ? {maximumSignificantDigits: 2} : {minimumFractionDigits: 2, maximumFractionDigits: 2});
 const clock = seconds => new Date(1000 * seconds).toLocaleTimeString([], {hour: "2-digit", minute: "2-digit"});
 const shown = new Map();
 let key = "", timer, isGateway = true;
@@ -55,8 +56,8 @@ const ownSaving = row => row.shared_opening_tokens + row.arranging_gain_tokens +
 function showSavings({totals, savings}, generates) {
   const cards = generates ? {
     "of prompt tokens saved by this server": percent(ownSaving(totals), totals.prompt_tokens),
-    [`tokens saved, less ${number(savings.built_tokens)} for builds`]: number(savings.saved_tokens),
-    ...savings.money !== null && {"saved, at the set price": savings.money.toLocaleString("en", {minimumFractionDigits: 2, maximumFractionDigits: 2})},
+    [`tokens saved, net of ${number(savings.built_tokens)} spent on builds`]: number(savings.saved_tokens),
+    ...savings.money !== null && {"saved, in the currency of the set price": money(savings.money)},
     "of KV spared now": savings.kv_bytes === null ? `${number(savings.kv_tokens)} tokens` : bytes(savings.kv_bytes),
     "replies": number(totals.replies),
   } : {
@@ -101,15 +102,18 @@ function decision(nominee, action, label) {
   return element("button", {onclick, className: action}, label);
 }
 
-function nomineeCard(nominee, opened) {
-  const folded = (title, ...content) => element("details", {id: `${title}-${nominee.id}`, open: opened.has(`${title}-${nominee.id}`)},
-    element("summary", {}, title), element("pre", {}, ...content));
+// What must be read before publishing starts open: the difference, or else the text.
+function nomineeCard(nominee) {
+  const folded = (title, ...content) => {
+    const id = `${title}-${nominee.id}`, open = document.getElementById(id)?.open ?? (title === "Difference" || !nominee.difference);
+    return element("details", {id, open}, element("summary", {}, title), element("pre", {}, ...content));
+  };
   const marks = {"+": "ins", "-": "del"};
   return element("article", {},
     element("h3", {}, nominee.name ?? "", " ", element("span", {className: "muted"}, nominee.id.slice(0, 12))),
     element("p", {}, `${number(nominee.tenants)} tenants have sent its ${number(nominee.tokens)} tokens. `,
-      `It saves a new tenant's arranged request ${number(nominee.saved_tokens)}. `,
-      `Without arranging, a request starts with ${number(nominee.unarranged_tokens)} of them.`),
+      `With arranging, it saves a new tenant up to ${number(nominee.saved_tokens)} tokens. `,
+      `Without, a request shares only its first ${number(nominee.unarranged_tokens)}.`),
     ...nominee.sensitive.map(({kind, before, offending, after}) => element("p", {className: "warning"},
       `It may hold ${kind}: `, element("code", {}, before, element("mark", {}, offending), after))),
     ...nominee.difference ? [folded("Difference",
@@ -122,15 +126,15 @@ async function showNominations(revision) {
   if (shown.get("nominations") === revision) return;
   const response = await call("v1/nominations?status=all");
   if (!response.ok) return;
-  const {data} = await response.json(), opened = new Set([...document.querySelectorAll("details[open]")].map(each => each.id));
+  const {data} = await response.json();
   shown.set("nominations", revision);
   const decided = data.filter(nominee => nominee.status !== "pending").slice(0, ROWS_SHOWN);
   find("#nominations").hidden = !data.length;
-  find("#pending").replaceChildren(...data.filter(each => each.status === "pending").map(each => nomineeCard(each, opened)));
+  find("#pending").replaceChildren(...data.filter(each => each.status === "pending").map(nomineeCard));
   find("#decided").hidden = !decided.length;
   fillTable(find("#decided"), {
-    "nominee": n => n.name ?? n.id.slice(0, 12), "status": n => n.status, "tokens": n => n.tokens,
-    "since": n => new Date(1000 * n.changed_at).toLocaleString(), "": n => decision(n, "undo", "Undo"),
+    "nominee": n => `${n.name ?? ""} ${n.id.slice(0, 12)}`, "status": n => n.status, "": n => decision(n, "undo", "Undo"),
+    "since": n => new Date(1000 * n.changed_at).toLocaleString(), "tokens": n => n.tokens,
   }, decided);
 }
 

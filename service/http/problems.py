@@ -23,8 +23,8 @@ REMEDIES: dict[ProblemKind, str] = {
     "not_isolated": "Start vLLM with --enable-prompt-tokens-details, or SGLang with --enable-cache-report. "
     "For an engine without salts, set the backend's trust_group.",
     "no_tokenizer": "Start the gateway with --tokenizer, and the model's name on the hub or its folder.",
-    "nothing_published": "Set nominate = true and approve what is nominated, or import the candidates that "
-    "`dedup analyze` finds in a log.",
+    "nothing_published": "Approve a nominee, which takes tenants whose policy has nominate = true. Or import the "
+    "candidates that `dedup analyze` finds in a log.",
     "no_connector": "Start vLLM with the connector in --kv-transfer-config, and give it this gateway's vocabulary or "
     "shared state, as docs/vllm.md shows.",
     "warm_up_failed": "See that replica's log. Its connector needs this gateway's vocabulary, tokenizer and template.",

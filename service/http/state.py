@@ -175,6 +175,8 @@ class ServerState:
         self.authenticator.refresh()
         for planner in self._distinct_planners():
             planner.catalog.listing()
+        if self.settings.nominates:
+            self._intake.follow(self.nominating.nominator.nominees.get())
         self.backend.refresh()
 
     def _reader_of(self, preamble: Preamble) -> tuple[Planner, Callable[[Json], Chat]]:

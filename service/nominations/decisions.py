@@ -26,10 +26,12 @@ class Decisions:
         self._table, self._log = NomineeTable(vocabulary.database), AuditLog(vocabulary.database)
 
     def find(self, wanted: str) -> Nominee:
+        if len(wanted) < SHORTEST_ID:
+            raise UnknownNomineeError(f"give at least the first {SHORTEST_ID} characters of a nominee's ID")
         found = [
             nominee
             for nominee in self._table.all().values()
-            if len(wanted) >= SHORTEST_ID and nominee.id.startswith(wanted)
+            if nominee.id.startswith(wanted)
             if nominee.status != "pending" or nominee.is_waiting(self._clock())
         ]
         if len(found) != 1:

@@ -2,6 +2,7 @@
 
 import time
 from collections import OrderedDict
+from collections.abc import Mapping
 from typing import NamedTuple, Self
 
 import orjson
@@ -11,6 +12,7 @@ from dedup.arranging.body import FORMATS, EditableBody
 from dedup.per_tenant import TenantRegistry
 from dedup.requests.reader import Api, api_of
 from service.config.settings import Settings
+from service.nominations.table import Nominee
 from service.protocol.request import Json
 from service.tenancy.accounts import ADMIN
 from service.tenancy.caller import Caller
@@ -44,16 +46,23 @@ class Preamble(NamedTuple):
 
 
 class Intake:
-    """Lets each tenant's new preambles through, at a bounded rate. For the event loop's thread only."""
+    """Lets each tenant's new preambles through, at a bounded rate. For the event loop's thread."""
 
     def __init__(self, settings: Settings, registry: TenantRegistry) -> None:
         self._settings, self._references = settings, frozenset(settings.reference_tenants)
         self._passed: dict[str, OrderedDict[int, float]] = {}  # When each checksum was, the oldest first.
+        self._nominees: Mapping[str, Nominee] = {}
         registry.on_forget(lambda tenant: self._passed.pop(tenant, None), self._host_bytes)
 
     def wants(self, caller: Caller, body: Json) -> bool:
         is_willing = (caller.policy.nominate or caller.tenant in self._references) and caller.tenant != ADMIN
         return is_willing and caller.policy.retention_seconds != 0 and body.get("reuse") != "off"
+
+    def follow(self, nominees: Mapping[str, Nominee]) -> None:
+        """After a retirement or an undone rejection, let the same preambles through again. For one other thread."""
+        if nominees is not self._nominees and _settled(self._nominees) - _settled(nominees):
+            self._passed = {}
+        self._nominees = nominees
 
     def admits(self, preamble: Preamble) -> bool:
         tenant, key, now = preamble.tenant, preamble.checksum, time.monotonic()
@@ -73,3 +82,7 @@ class Intake:
 
     def _host_bytes(self, tenant: str) -> int:
         return _ENTRY_BYTES * len(self._passed.get(tenant, ()))
+
+
+def _settled(nominees: Mapping[str, Nominee]) -> set[str]:
+    return {id_ for id_, nominee in nominees.items() if nominee.status not in ("pending", "retired")}

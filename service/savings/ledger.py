@@ -14,6 +14,7 @@ from dedup.planning.opening_use import OpeningUse
 from service.savings.caches import Place, TenantCaches
 from service.savings.families import FamilyHits
 from service.savings.timeline import Timeline
+from service.tenancy.accounts import ADMIN
 
 
 class ReplyReuse(NamedTuple):
@@ -63,7 +64,7 @@ class Ledger:
 
     def own_prefix(self, reuse: ReplyReuse) -> int:
         """The cached tokens that the tenant had sent before. A hit that goes on past the opening is all of those."""
-        if not 0 < reuse.exact_tokens <= reuse.opening.length:
+        if not 0 < reuse.exact_tokens <= reuse.opening.length or reuse.tenant == ADMIN:  # Its trials save nothing.
             return reuse.exact_tokens
         return min(self._caches.sent_before(reuse.tenant, reuse.cache, reuse.place, reuse.opening), reuse.exact_tokens)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from operator import add
 
 _MINUTES = 24 * 60
-_BARS = 48
+_LEAST_BARS, _BARS = 12, 48
 _BAR_MINUTES = (1, 2, 5, 10, 15, 30)
 
 
@@ -25,7 +25,8 @@ class Timeline:
         """Equal periods up to now, each as its Unix time and its sums. They reach back to the start, or for a day."""
         last = int(now // 60)
         step = next((n for n in _BAR_MINUTES if last // n - self._first // n < _BARS), _BAR_MINUTES[-1])
-        sums = dict.fromkeys(range(last // step - _BARS + 1, last // step + 1), self._zeros)
+        count = min(max(last // step - self._first // step + 1, _LEAST_BARS), _BARS)
+        sums = dict.fromkeys(range(last // step - count + 1, last // step + 1), self._zeros)
         for minute, counts in self._minutes:
             if (bar := minute // step) in sums:
                 sums[bar] = tuple(map(add, sums[bar], counts))

@@ -38,6 +38,7 @@ def test_the_fitted_scale_holds_on_held_out_tenants_and_replay_then_uses_it(dedu
     cautious = json.loads(dedup("replay", *flags, "--limit", 3))
     assert "no calibration" in dedup.errors
     report = json.loads(dedup("calibrate", *flags))
+    assert "fitted on 16 requests is often several times too low" in dedup.errors
     [held_out] = report["held_out"].values()
     assert (report["fitted_requests"], held_out["requests"], held_out["blended_requests"]) == (16, 8, 8)
     assert 0.1 / 3 < held_out["measured_kl"] <= 0.1

@@ -77,12 +77,13 @@ async def test_a_shared_opening_is_credited_once_for_each_private_cache(gateway,
     assert await sources(scene.admin) == {"shared_opening": 640, "own_prefix": 800 + 640}
     await scene.a.ask(COMPLETIONS, text(first_turn), user="another cache")
     await scene.b.stream(COMPLETIONS, text(first_turn))
+    assert await scene.admin.hits(COMPLETIONS, text(first_turn), reuse="off") == 640  # As `dedup doctor` does.
 
     figures = await stats(scene.admin)
     assert (await sources(scene.admin))["shared_opening"] == 3 * 640
     assert [figures["savings"][name] for name in ("saved_tokens", "money", "kv_tokens")] == [1920, 1.92, 2 * 640]
     assert [chunk["saved_tokens"] for chunk in figures["top_chunks"]] == [1920, 0]
-    assert [(each["name"], each["requests"], each["cached"]) for each in figures["families"]] == [("pilot", 5, 1)]
+    assert [(each["name"], each["requests"], each["cached"]) for each in figures["families"]] == [("pilot", 6, 1)]
     assert sum(bar["shared_opening"] for bar in figures["savings"]["history"]) == 1920
     assert await scene.admin.metric("shared_opening_tokens_total", tenant="b") == 640
     await scene.a.call("DELETE", "/v1/data")
@@ -177,11 +178,13 @@ def test_only_tenants_that_are_active_count_for_the_memory_spared():
     assert ledger.kv_saved() == (100, 1000)
 
 
-@pytest.mark.parametrize(("minutes", "step", "kept"), [(10, 1, 10), (200, 5, 200), (3000, 30, 1440)])
-def test_the_history_has_equal_bars_back_to_the_start_or_for_a_day(minutes, step, kept):
+@pytest.mark.parametrize(
+    ("minutes", "bars", "step", "kept"), [(10, 12, 1, 10), (200, 40, 5, 200), (3000, 48, 30, 1440)]
+)
+def test_the_history_has_equal_bars_back_to_the_start_or_for_a_day(minutes, bars, step, kept):
     timeline = Timeline(2, 0)
     for second in range(0, 60 * minutes, 30):
         timeline.add((1, 2), second)
     times, sums = zip(*timeline.bars(60 * minutes - 1), strict=True)
-    assert (len(times), times[1] - times[0]) == (48, 60 * step)
+    assert (len(times), times[1] - times[0]) == (bars, 60 * step)
     assert tuple(map(sum, zip(*sums, strict=True))) == (2 * kept, 4 * kept)

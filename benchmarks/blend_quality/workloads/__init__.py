@@ -5,7 +5,7 @@ from functools import partial
 from benchmarks.blend_quality.workloads.conversations import conversations
 from benchmarks.blend_quality.workloads.passages import passages
 from benchmarks.blend_quality.workloads.private_facts import private_facts
-from benchmarks.blend_quality.workloads.references import references
+from benchmarks.blend_quality.workloads.references import far_references, references
 from benchmarks.blend_quality.workloads.tool_choice import tool_choice
 
 WORKLOADS = {
@@ -15,4 +15,5 @@ WORKLOADS = {
     "tool-choice": tool_choice,
     "private-facts": private_facts,
     "references": references,
+    "far-references": far_references,
 }

@@ -3,6 +3,7 @@
 import random
 from typing import NamedTuple
 
+import corpora
 from benchmarks.blend_quality.workloads.case import PROMPTS, Case, Source, Workload, published, starts_right
 
 
@@ -166,9 +167,15 @@ _HELD_OUT = (
 )
 
 
-def references(source: Source) -> Workload:
+def far_references(source: Source) -> Workload:
+    """Each notice starts with a long page of other text, so that its references stand past the chunk's head."""
+    return references(source, f"{corpora.system_prompt('shop-support')}\n{corpora.system_prompt('code-review')}\n")
+
+
+def references(source: Source, preface: str = "") -> Workload:
     """The scenes take turns, so that any few prompts cover them. The splits share no scene."""
-    scenes, cases, chance = _TUNING if source.is_tuning else _HELD_OUT, [], random.Random(source.is_tuning)
+    scenes = [scene._replace(notice=preface + scene.notice) for scene in (_TUNING if source.is_tuning else _HELD_OUT)]
+    cases, chance = [], random.Random(source.is_tuning)
     for number in range(PROMPTS):
         scene = scenes[number % len(scenes)]
         right, wrong = chance.sample(scene.values, 2)

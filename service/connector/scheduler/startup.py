@@ -33,7 +33,8 @@ def open_senders(options: ConnectorOptions, resources: ExitStack) -> SenderLooku
 
         resources.enter_context(Mirror(options.shared_state, options.db))
     elif not options.db.is_file():
-        raise DedupError(f"there is no vocabulary at {options.db}: give the gateway's file, or set shared_state")
+        remedy = "give the gateway's file, which `dedup tenant add --admin` creates, or set shared_state"
+        raise DedupError(f"there is no vocabulary at {options.db}: {remedy}")
     return resources.enter_context(closing(SenderLookup(options.db)))
 
 

@@ -140,7 +140,9 @@ async def find_problems(state: ServerState) -> list[Problem]:
 def _vocabulary_problems(state: ServerState, families: dict[str, FamilyTally]) -> Iterator[Problem]:
     shared = state.shared_listing.get_or_last().chunks
     if not shared:
-        yield Problem.of("nothing_published", "The vocabulary", "has no public or group chunk, so nothing is shared")
+        is_waiting = any(nominee.is_waiting(time.time()) for nominee in state.nominees().values())
+        message = "has no public or group chunk, so nothing is shared" + ", but a nominee is waiting" * is_waiting
+        yield Problem.of("nothing_published", "The vocabulary", message)
     last_published_at, live = max((chunk.published_at for chunk in shared), default=0), {chunk.id for chunk in shared}
     for chunk_id, tally in families.items():
         if chunk_id in live and (share := tally.failing_share(time.time(), last_published_at)) is not None:

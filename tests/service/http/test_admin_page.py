@@ -142,7 +142,7 @@ async def test_the_split_the_history_and_the_hit_rates_are_drawn_to_scale(gatewa
     for number, tenant in enumerate((scene.a, scene.a, scene.b)):
         await tenant.ask(COMPLETIONS, text([*opening, *ids(2 + number, 80)]))
 
-    await shows(page, "#savings", "6.40saved, at the set price320 tokensof KV spared now")
+    await shows(page, "#savings", "6.40saved, in the currency of the set price320 tokensof KV spared now")
     await shows(page, "#families", f"{HOSTILE}")
     await shows(page, "#families", "3100.0%100.0%")
     widths = [(await part.bounding_box())["width"] for part in await page.locator("#sources i").all()]
@@ -161,16 +161,16 @@ async def test_the_admin_reads_approves_rejects_and_undoes_nominees(start, page)
     await site.send_all(text=lambda name: f"{HOSTILE} boss@firm.org\n\n{system(name)}")
     await shows(page, "#pending", "3 tenants have sent")
     await shows(page, "#pending mark", "boss@firm.org")
+    assert HOSTILE in await page.inner_text("#pending pre")
     await page.click("summary")
     await site.send("dee", f"{HOSTILE} boss@firm.org\n\n{system('dee')}")
     await shows(page, "#pending", "4 tenants have sent")
-    assert HOSTILE in await page.inner_text("#pending pre")  # It is still open.
+    assert not await page.is_visible("#pending pre")  # It stays as the admin left it.
     await page.click("button.approve")
     await shows(page, "#decided", "approved")
     assert len(site.state.vocabulary) == 1
 
     await site.send_all(text=lambda name: system(name, version=2))
-    await page.click("summary:has-text('Difference')")
     await shows(page, "#pending pre >> nth=0", "+- Rule 0 of git 2")
     assert (await page.locator("main script, img").count(), await page.title()) == (0, "token-dedup")
     await page.set_viewport_size({"width": 380, "height": 700})

@@ -48,7 +48,7 @@ async def test_a_rejected_nominee_leaves_no_text_and_stays_away_until_that_is_un
     assert await site.statuses() == ["rejected"]
 
     assert (await site.decide(nominee, "undo"))["status"] is None
-    await site.send("gus")
+    await site.send("ann")
     assert nominee["id"] in [each["id"] for each in await site.nominees()]
 
 
@@ -118,7 +118,7 @@ async def test_an_idle_opening_is_retired_and_comes_back_by_undo_or_by_traffic(s
     await site.let_pass(12 * DAY)
     assert (await site.statuses(), len(site.state.vocabulary)) == (["retired"], 0)
     assert (await site.audit())[-2:] == [("nominations", "remove"), ("nominations", "retire")]
-    await site.send_all(("cy", "dee", "eve"))
+    await site.send_all(("job", "ann", "bob"))
     assert await site.statuses() == ["published"]
 
     await site.let_pass(12 * DAY)
@@ -146,6 +146,7 @@ async def test_the_command_line_has_the_same(start, dedup, db):
     assert "an e-mail address" in dedup("nominations", "list")
     shown = dedup("nominations", "show", short)
     assert ("3 tenants" in shown, "Rule 11 of git 1" in shown, "\x1b" in shown) == (True, True, False)
+    assert "at least the first 6" in dedup("nominations", "show", short[:4], fails=True)
     assert "no nominee" in dedup("nominations", "approve", "0123456789", fails=True)
 
     assert "is approved" in dedup("nominations", "approve", short, "--db", db)
