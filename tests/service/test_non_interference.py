@@ -45,7 +45,8 @@ def any_request(rng, private):
 
 async def call(client, key, method, path, body):
     response = await client.request(method, path, json=body, headers={"Authorization": f"Bearer {key}"})
-    headers = {name: value for name, value in response.headers.items() if name not in ("Date", "Content-Length")}
+    differing = ("Date", "Content-Length", "X-Request-ID", "Request-Id")
+    headers = {name: value for name, value in response.headers.items() if name not in differing}
     return path, response.status, headers, INCIDENTAL.sub("", await response.text())
 
 

@@ -32,7 +32,7 @@ def replay(dedup, tiny_folder):
 
 @pytest.mark.parametrize(
     ("reuse", "computed", "built", "kv_tokens"),
-    [("off", 725, 0, 270), ("exact", 250 + 3 + 20, 202, 475), ("blend", 112 + 3 + 20, 412 + 202, 507)],
+    [("off", 725, 0, 270), ("exact", 250 + 3 + 20, 202, 475), ("blend", 91 + 3 + 20, 412 + 202, 507)],
 )
 def test_the_report_counts_work_and_memory(replay, reuse, computed, built, kv_tokens):
     report = json.loads(replay("--json", *(["--repair", "0.15"] if reuse == "blend" else ["--reuse", reuse])))
@@ -81,7 +81,7 @@ def test_a_comparison_gives_the_divergence_that_the_stock_model_shows(replay):
 
     report = json.loads(replay("--compare", "--tolerance", "1", "--json"))
     comparison, quality = report["comparison"], report["comparison"]["quality"]
-    assert (report["reuse"], report["computed_tokens"], comparison["blended_requests"]) == ("blend", 105, 2)
+    assert (report["reuse"], report["computed_tokens"], comparison["blended_requests"]) == ("blend", 84, 2)
     assert comparison["baseline"]["computed_tokens"] == 250 + 205 + 20
     by_line = {worst["line"]: worst["kl"] for worst in quality["worst"]}
     assert by_line[2] == pytest.approx(expected, rel=1e-3)

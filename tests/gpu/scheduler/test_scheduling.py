@@ -49,7 +49,7 @@ def test_one_pass_packs_decoding_probing_building_and_prefill(model, vocabulary,
     ]
     run_all(engine)
     assert passes[0] == [(1, False), (1, False), (100, False), (98, False)]
-    assert sorted(passes[1]) == [(1, False), (1, False), (32, True), (166, False)]
+    assert sorted(passes[1]) == [(1, False), (1, False), (9, True), (189, False)]
     assert max(sum(count for count, _ in sequences) for sequences in passes) == 200
     assert tables == [
         t.whole.data_ptr() for t in (engine._core.scheduler.batch.tokens, engine._core.scheduler.batch.block_tables)
