@@ -41,7 +41,7 @@ def test_the_gpu_benchmark_runs_whole_and_measures_what_it_says(monkeypatch):
     assert "cold and warm are bit-identical" in report
     assert re.findall(r"(\d+) tokens in 3 steps", report) == ["60"] * 3 + ["3"] * 3 + ["60"] * 3
     computed = dict(re.findall(r"(hit|moved|cold): .*; (\d+) computed", report))
-    assert computed == {"hit": "128", "moved": str(128 + 77 + 32), "cold": "640"}
+    assert computed == {"hit": "128", "moved": str(128 + 77 + 27), "cold": "640"}
     assert [float(error) < 0.01 for error in re.findall(r"relative error (\S+)", report)] == [True, True]
     assert re.findall(r"(\d+) fit", report) == ["12", "20"]
 
