@@ -23,10 +23,10 @@ class Arranger:
 
     def arrange(self, body: Json, api: Api, tenant: str) -> Arrangement:
         outlines = self.outlines.for_tenant(tenant)
-        return Arrangement(body) if outlines is None else arrange(body, api, outlines, self._tools_first)
+        return Arrangement(body) if outlines is None else arrange(body, api, outlines, self.tools_first)
 
     @cached_property
-    def _tools_first(self) -> bool:
+    def tools_first(self) -> bool:
         return writes_tools_first(self._template)
 
 

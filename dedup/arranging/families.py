@@ -13,7 +13,7 @@ from dedup.outline import END, MAX_LINES, Outline, pointer, tool_fingerprint
 from dedup.requests.chat import Json, content_of
 
 MAX_VARIANTS = 2000  # Those with the most tenants are compared.
-_LEAST_CHARACTERS = 256
+LEAST_CHARACTERS = 256  # That a family's prompts have in common.
 _COMPARED_PROMPTS = 12  # Of a family, line by line.
 _POINTER = "\n\n"  # No line can equal it.
 # A line that all tenants share today, and none tomorrow.
@@ -69,7 +69,7 @@ class _Grouping:
 
     def __init__(self, tenants: dict[Items, set[str]], sizes: dict[str, int], min_tenants: int) -> None:
         self._tenants, self._sizes, self._min_tenants = tenants, sizes, min_tenants
-        large = [variant for variant in tenants if self._size(variant) >= _LEAST_CHARACTERS]
+        large = [variant for variant in tenants if self._size(variant) >= LEAST_CHARACTERS]
         self._variants = sorted(large, key=lambda variant: -len(tenants[variant]))[:MAX_VARIANTS]
         self._totals = list(map(self._size, self._variants))
         self._holders: defaultdict[str, list[int]] = defaultdict(list)
@@ -108,7 +108,7 @@ class _Grouping:
                 continue
             group.append(other)
             common, tenants = both, tenants | self._tenants[other]
-        is_enough = len(tenants) >= self._min_tenants and self._size(common) >= _LEAST_CHARACTERS
+        is_enough = len(tenants) >= self._min_tenants and self._size(common) >= LEAST_CHARACTERS
         return group if is_enough else [], common
 
     def _size(self, items: Iterable[str]) -> int:

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from dedup.arranging.arrangement import arrange
-from dedup.arranging.arranger import writes_tools_first
 from dedup.arranging.families import find_families
 from dedup.corpus.mining.naming import family_name
 from dedup.corpus.tokenising import encode_chat
@@ -93,7 +92,7 @@ class OpeningFinder:
         def tokens_of(body: Json) -> Tokens:
             return encode_chat(planner.encoder, sample.read(body), keep=False)
 
-        tokens, tools_first = planner.encoder.tokenizer.encode(text), writes_tools_first(planner.encoder.template)
+        tokens, tools_first = planner.encoder.tokenizer.encode(text), planner.arranger.tools_first
         today = tokens_of(planner.arranger.arrange(sample.body, sample.api, sample.tenant).body)
         chunks = planner.catalog.for_tenant(sample.tenant, wait=True)
         if chunks.get(chunk_id(PUBLIC, text)):  # The operator has published it without an outline.

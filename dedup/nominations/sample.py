@@ -10,7 +10,7 @@ from dedup.arranging.families import SystemPrompt
 from dedup.corpus.mining.openings import family_opening, with_fixed_texts
 from dedup.corpus.work.log import LoggedBody, tool_name
 from dedup.nominations.sketch import Digester, Sketch
-from dedup.outline import Outline, is_pointer, tool_fingerprint
+from dedup.outline import END, Outline, is_pointer, tool_fingerprint
 from dedup.requests.chat import Chat, Json
 from dedup.requests.reader import Api, read_chat
 from dedup.text.template import ChatTemplate
@@ -38,9 +38,10 @@ class PreambleSample:
         lines, fingerprints = Outline.of(plain.messages, None).lines, list(map(tool_fingerprint, plain.tools))
         line_digests = [digest("line", line) for line in lines]
         self._lines = dict(zip(line_digests, lines, strict=True))
-        self._tools = {self._tool_digest(tool): tool for tool in plain.tools}
+        tool_digests = list(map(self._tool_digest, plain.tools))
+        self._tools = dict(zip(tool_digests, plain.tools, strict=True))
         self.sizes = {key: len(line) for key, line in self._lines.items() if line.strip()}  # In characters.
-        self.sizes |= {key: tool_fingerprint(tool).characters for key, tool in self._tools.items()}
+        self.sizes |= {key: found.characters for key, found in zip(tool_digests, fingerprints, strict=True)}
         self.starts = [*lines, *(found.digest for found in fingerprints)]  # What an outline can start with.
         form = digest("form", f"{template.fingerprint} {self._variables!a}")
         # A published outline knows its tools only by their fingerprints, so the sketch has those too.
@@ -50,7 +51,7 @@ class PreambleSample:
         """Another tenant's prompt, as far as this one reveals it. Each line that this one lacks is only its digest."""
         texts, lines = [], list[str]()
         for key in sketch.line_digests.tolist():
-            if (line := self._lines.get(key, f"\0{key}")) == "\n":
+            if (line := self._lines.get(key, f"\0{key}")) == END:
                 texts.append("\n".join(lines))
                 lines = []
             else:

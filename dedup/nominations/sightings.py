@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dedup.arranging.families import LEAST_CHARACTERS
 from dedup.nominations.sketch import Sketch
 
 MAX_SIGHTINGS, MAX_BYTES = 2048, 16 * 2**20
 MAX_PER_TENANT, MAX_PER_REFERENCE = 16, 256
-_LEAST_CHARACTERS = 256
 _MOST_PASSED_OVER = 16
 
 
@@ -73,7 +73,7 @@ class SightingStore:
         chosen: list[Sighting] = []
         for _ in range(count + _MOST_PASSED_OVER):
             kept = np.bincount(rows, weights[columns], len(others)) * is_open
-            if kept[best := int(kept.argmax())] < _LEAST_CHARACTERS:
+            if kept[best := int(kept.argmax())] < LEAST_CHARACTERS:
                 return None
             is_open[best] = False
             if is_suitable(others[best].sketch):

@@ -7,12 +7,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from dedup import DedupError
+from dedup.corpus.report.formatting import counted
 from dedup.files import STDIN
 from dedup.vocabulary.backup import Contents, back_up, checked_backup, restore, stream_backup
 from dedup.vocabulary.schema import FORMAT_VERSION
 from service.commands.options import DEFAULT_DB, Subcommands, add_command, add_db
 from service.commands.output.terminal import visible
-from service.commands.support.restore_effects import AccessState, counted, lost, revived
+from service.commands.support.restore_effects import AccessState, lost, revived
 from service.tenancy.audit_log import command_line_actor
 
 

@@ -40,7 +40,3 @@ class StepResult:
 def verdict(results: Iterable[StepResult]) -> StepStatus:
     statuses = {result.status for result in results}
     return next((status for status in (StepStatus.FAILED, StepStatus.SKIPPED) if status in statuses), StepStatus.OK)
-
-
-def count_of(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable
 
+from dedup.corpus.report.formatting import counted
 from service.doctor.facts import ReportedReplica, ServerFacts
-from service.doctor.results import Advice, StepName, StepResult, StepStatus, count_of
+from service.doctor.results import Advice, StepName, StepResult, StepStatus
 
 # Any other kind of problem is the step `openings`'s.
 _STEP_OF: dict[str, StepName] = {
@@ -40,7 +41,7 @@ def of_other_server(facts: ServerFacts) -> list[StepResult]:
         ]
     else:
         first = not_applicable("it runs no model", "backend", "isolation", "connector", "template")
-    published = StepResult("openings", StepStatus.OK, f"{count_of(facts.stats.chunk_count, 'chunk')} published")
+    published = StepResult("openings", StepStatus.OK, f"{counted(facts.stats.chunk_count, 'chunk')} published")
     return [*first, _failure(facts, "openings") or published]
 
 
@@ -55,7 +56,7 @@ def not_applicable(reason: str, *steps: StepName) -> list[StepResult]:
 def _backend(facts: ServerFacts) -> StepResult:
     models = {model for replica in facts.healthy for model in replica.models}
     summary = (
-        f"{len(facts.healthy)} of {count_of(len(facts.replicas), 'replica')} up, with {count_of(len(models), 'model')}"
+        f"{len(facts.healthy)} of {counted(len(facts.replicas), 'replica')} up, with {counted(len(models), 'model')}"
     )
     notes = tuple(f"{replica.url} is late in answering" for replica in facts.healthy if replica.slow)
     problems = _problems(facts, "backend")
@@ -69,7 +70,7 @@ def _isolation(facts: ServerFacts) -> StepResult:
         if _isolation_of(replica) == "serving no route"
     )
     ways = Counter(map(_isolation_of, facts.healthy))
-    summary = ", ".join(f"{count_of(number, 'replica')} {way}" for way, number in ways.items())
+    summary = ", ".join(f"{counted(number, 'replica')} {way}" for way, number in ways.items())
     notes = tuple(f"{replica.url} {warning}" for replica in facts.healthy for warning in replica.warnings)
     return StepResult("isolation", StepStatus.FAILED if problems else StepStatus.OK, summary, problems, notes)
 
@@ -109,7 +110,7 @@ def _connector(facts: ServerFacts) -> StepResult:
         return StepResult("connector", StepStatus.SKIPPED, f"the gateway needs {need} to look for it")
     running = _urls(one.url for one in facts.warming)
     notes = tuple(f"{r.url} is not warmed, so it shares nothing" for r in facts.healthy if r.url not in running)
-    return StepResult("connector", StepStatus.OK, f"it answers on {count_of(len(running), 'replica')}", notes=notes)
+    return StepResult("connector", StepStatus.OK, f"it answers on {counted(len(running), 'replica')}", notes=notes)
 
 
 def _template(facts: ServerFacts) -> StepResult:
@@ -128,23 +129,21 @@ def _openings(facts: ServerFacts) -> StepResult:
     answered = [one for one in facts.warming if one.has_answered]
     if waiting := [one for one in answered if one.is_under_way]:
         waits = tuple(
-            Advice(f"{one.url} has {count_of(one.chunks['waiting'], 'chunk')} to go", _STILL_WARMING) for one in waiting
+            Advice(f"{one.url} has {counted(one.chunks['waiting'], 'chunk')} to go", _STILL_WARMING) for one in waiting
         )
         return StepResult("openings", StepStatus.SKIPPED, "warm-ups are under way", waits)
     if not answered:
         return StepResult("openings", StepStatus.SKIPPED, "no connector has answered")
     held, total = min(one.chunks.get("held", 0) for one in answered), sum(answered[0].chunks.values())
-    replicas = count_of(len(_urls(one.url for one in answered)), "replica")
+    replicas = counted(len(_urls(one.url for one in answered)), "replica")
     if held < total or not total:  # An earlier step has the reason.
-        return StepResult(
-            "openings", StepStatus.SKIPPED, f"only {held:,} of {count_of(total, 'chunk')} could be warmed"
-        )
-    return StepResult("openings", StepStatus.OK, f"{count_of(held, 'chunk')} warm on {replicas}")
+        return StepResult("openings", StepStatus.SKIPPED, f"only {held:,} of {counted(total, 'chunk')} could be warmed")
+    return StepResult("openings", StepStatus.OK, f"{counted(held, 'chunk')} warm on {replicas}")
 
 
 def _failure(facts: ServerFacts, step: StepName) -> StepResult | None:
     problems = _problems(facts, step)
-    return StepResult(step, StepStatus.FAILED, count_of(len(problems), "problem"), problems) if problems else None
+    return StepResult(step, StepStatus.FAILED, counted(len(problems), "problem"), problems) if problems else None
 
 
 def _problems(facts: ServerFacts, step: StepName) -> tuple[Advice, ...]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from dedup.corpus.report.formatting import counted
 from service.gateway.backends.replica import Replica
 from service.gateway.control import ControlPlane
 from service.gateway.warmup.client import NO_CONNECTOR
@@ -44,4 +45,4 @@ def _of_warm_ups(warming: Json) -> Iterator[Problem]:
         yield Problem.of("template_differs", subject, "renders chats otherwise than this gateway, so they may miss")
     for state, (kind, reason) in _UNHELD.items():
         if count := warming["chunks"].get(state):
-            yield Problem.of(kind, subject, f"lacks {count:,} chunk{'s' * (count > 1)} {reason}")
+            yield Problem.of(kind, subject, f"lacks {counted(count, 'chunk')} {reason}")

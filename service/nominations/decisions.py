@@ -31,8 +31,7 @@ class Decisions:
         found = [
             nominee
             for nominee in self._table.all().values()
-            if nominee.id.startswith(wanted)
-            if nominee.status != "pending" or nominee.is_waiting(self._clock())
+            if nominee.id.startswith(wanted) and nominee.is_visible(self._clock())
         ]
         if len(found) != 1:
             raise UnknownNomineeError(f"{'several nominees have' if found else 'no nominee has'} an ID that starts so")

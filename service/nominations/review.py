@@ -41,7 +41,7 @@ class Review:
     def listed(self, status: str) -> list[Nomination]:
         """Those of a status, or "all": the pending ones first, by what they would save, and then the latest."""
         now = time.time()
-        nominees = [each for each in self._table.all().values() if each.status != "pending" or each.is_waiting(now)]
+        nominees = [each for each in self._table.all().values() if each.is_visible(now)]
         nominees.sort(key=lambda each: (-each.tenants(now) * each.record.gained_tokens, -each.record.changed_at))
         return [self.describe(nominee) for nominee in nominees if status in ("all", nominee.status)]
 

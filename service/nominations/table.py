@@ -94,6 +94,10 @@ class Nominee:
     def is_waiting(self, now: float) -> bool:
         return self.status == "pending" and self.tenants(now) >= self.record.min_tenants
 
+    def is_visible(self, now: float) -> bool:
+        """A pending nominee is neither shown nor decided while too few tenants count for it."""
+        return self.status != "pending" or self.is_waiting(now)
+
 
 class NomineeTable:
     """Call the methods that write within a transaction. A row of another version, or a damaged one, is left alone."""

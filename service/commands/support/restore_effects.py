@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
 
+from dedup.corpus.report.formatting import counted
 from dedup.identity import tenant_scope
 from dedup.vocabulary.backup import connect
 from dedup.vocabulary.schema import FORMAT_VERSION
@@ -91,10 +92,6 @@ def lost(backup: AccessState, live: AccessState) -> Iterator[str]:
             yield f"{whose}, which goes from {old or unset} to {new or unset}"
     if live.salt_secret not in (None, backup.salt_secret):
         yield "the secret behind the salts, so every tenant's cache on the backends starts cold"
-
-
-def counted(number: int, noun: str, plural: str | None = None) -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
 def _chunks_only_in(one: AccessState, other: AccessState) -> Counter[str]:
