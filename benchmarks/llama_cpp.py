@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import socket
 import subprocess
 import tempfile
 import time
@@ -15,6 +14,8 @@ from typing import Any
 
 import gguf
 import torch
+
+from benchmarks.loopback import free_port
 
 _START_SECONDS = 120
 _TYPES = {torch.float16: gguf.GGMLQuantizationType.F16, torch.bfloat16: gguf.GGMLQuantizationType.BF16}
@@ -78,8 +79,7 @@ def serving(model: Any, dtype: torch.dtype, slots: int, context: int) -> Iterato
         print("llama.cpp: not measured, since llama-server is not on the PATH")
         yield None
         return
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     flags = f"--host 127.0.0.1 --port {port} --offline --no-ui --threads {torch.get_num_threads()} --cache-ram 0"
     flags += f" --parallel {slots} --ctx-size {(context // 256 + 1) * 256 * slots}"
     with tempfile.TemporaryDirectory() as folder:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import random
 import shutil
 import socket
 import subprocess
@@ -14,6 +15,15 @@ from pathlib import Path
 from typing import Self
 
 _START_SECONDS = 600
+_PORTS = range(10_000, 30_000)  # Below those that the kernel gives to connections, and to servers that ask for port 0.
+
+
+def free_port() -> int:
+    """A port for a server that is about to start, which the kernel won't hand to anyone else meanwhile."""
+    for port in random.SystemRandom().sample(_PORTS, 100):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise SystemExit("found no port to listen on at 127.0.0.1")
 
 
 @dataclass
@@ -68,8 +78,7 @@ class Loopback:
 
     def start(self, command: Sequence[str], port: int | None = None, **settings: str) -> Process:
         """`{port}` in the command stands for a free port, and `{folder}` for a temporary folder."""
-        with socket.create_server(("127.0.0.1", port or 0)) as free:
-            port = free.getsockname()[1]
+        port = port or free_port()
         words = [word.replace("{port}", str(port)).replace("{folder}", str(self.folder)) for word in command]
         environment = {name: value for name, value in os.environ.items() if not name.startswith("DEDUP_")} | settings
         log = self.folder / f"{port}.log"

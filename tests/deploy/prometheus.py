@@ -11,7 +11,8 @@ from urllib.parse import urlencode
 
 import yaml
 
-from tests.deploy.support import MONITORING, free_port, program
+from benchmarks.loopback import free_port
+from tests.deploy.support import MONITORING, program
 from tests.released.servers import PATIENCE, running, wait_until
 
 DASHBOARD = json.loads((MONITORING / "dashboard.json").read_text())

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
 from pathlib import Path
 
@@ -55,8 +54,3 @@ def pod_of(objects, component):
 def container_of(objects, component):
     [container] = pod_of(objects, component)["spec"]["containers"]
     return container
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]

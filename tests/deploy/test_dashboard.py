@@ -9,12 +9,13 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+from benchmarks.loopback import free_port
 from dedup import Vocabulary
 from gpu import Engine
 from service.app import create_app
 from service.config.settings import Settings
 from tests.deploy.prometheus import DASHBOARD, PANELS, prometheus
-from tests.deploy.support import RULES, free_port, program
+from tests.deploy.support import RULES, program
 from tests.released import servers
 from tests.released.scenario import FERRY, FOG, LAMP, OPENING, PROMPT, TIDES
 

@@ -10,12 +10,13 @@ from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 
+from benchmarks.loopback import free_port
 from dedup import Vocabulary
 from service.connector.options import read_options
 from service.connector.scheduler.senders import SenderLookup
 from service.sharing.mirror import Mirror
 from tests.deploy.pods import Pod, replica_addresses, service_address
-from tests.deploy.support import ROOT, container_of, free_port, program, render, run
+from tests.deploy.support import ROOT, container_of, program, render, run
 from tests.released.scenario import OPENING
 from tests.released.servers import PATIENCE, Server, wait_until
 from tests.service.gateway.mock import REPLY, Mock

@@ -123,11 +123,24 @@ async def test_each_fault_of_a_replica_is_named(gateway, db):
     down.health = 500
     mocks = down, Mock(engine="pooling"), MockConnector(db, system_marker=9), MockConnector(db, outcome="full")
     scene = await gateway(*mocks)
-    await eventually(
-        lambda: problems(scene.admin), ["backend_down", "not_isolated", "template_differs", "chunks_no_room"]
-    )
-    listed = (await stats(scene.admin))["problems"]
-    assert all(mock.url in problem["subject"] for mock, problem in zip(mocks, listed, strict=True))
+
+    async def named():
+        return {problem["subject"].split()[-1]: problem["kind"] for problem in (await stats(scene.admin))["problems"]}
+
+    kinds = "backend_down", "not_isolated", "template_differs", "chunks_no_room"
+    await eventually(named, {mock.url: kind for mock, kind in zip(mocks, kinds, strict=True)})
+    assert len(await problems(scene.admin)) == len(kinds)
+
+
+async def test_replicas_keep_their_places_in_the_list_when_one_comes_back(gateway, db):
+    scene = await gateway(MockConnector(db), MockConnector(db))
+    first = min(scene.gateway.replicas, key=lambda replica: replica.url)
+    for mock in scene.mocks:
+        mock.restart()
+    for replica in sorted(scene.gateway.replicas, key=lambda replica: replica is first):
+        await scene.gateway.pool.check(replica)
+    warming = (await scene.admin.call("GET", "/admin/fleet"))["warming"]
+    assert [each["url"] for each in warming] == sorted(mock.url for mock in scene.mocks)
 
 
 async def test_the_embedded_server_splits_exact_and_moved_tokens_and_knows_their_bytes(serve, make_engine, add_tenant):

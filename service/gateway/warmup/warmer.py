@@ -85,8 +85,8 @@ class Warmer:
         return sum(state.built_tokens for state in self._states.values())
 
     def status(self) -> list[dict[str, Any]]:
-        """For the operator: how warm each watched replica is, and why not."""
-        return [state.status(self._chunks) for state in self._tasks]
+        """For the operator: how warm each watched replica is, and why not. Sorted by URL, and then by model."""
+        return [state.status(self._chunks) for _, state in sorted(self._states.items()) if state in self._tasks]
 
     async def run(self) -> None:
         """Follow the vocabulary until cancelled, and then stop all warming."""

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import socket
 import subprocess
 import sys
 from contextlib import suppress
@@ -10,6 +9,7 @@ from contextlib import suppress
 import aiohttp
 import pytest
 
+from benchmarks.loopback import free_port
 from service.audit.plan import CHECKS
 from tests.service.audit.mock import KEY_A, KEY_B
 from tests.service.http.support import PATIENCE, running
@@ -23,8 +23,7 @@ async def llama_cpp(tmp_path):
     binary, model = os.environ.get("AUDIT_TEST_LLAMA_SERVER"), os.environ.get("AUDIT_TEST_GGUF")
     if not (binary and model):
         pytest.skip("needs llama-server's path in AUDIT_TEST_LLAMA_SERVER, and a chat model's in AUDIT_TEST_GGUF")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     flags = f"--host 127.0.0.1 --port {port} --offline --threads 1 --ctx-size 4096 --parallel 4"
     arguments = [binary, "--model", model, "--api-key", f"{KEY_A},{KEY_B}", *flags.split()]
     log = tmp_path / "llama.log"

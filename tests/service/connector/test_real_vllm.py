@@ -5,7 +5,6 @@ import os
 import secrets
 import shlex
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -18,6 +17,7 @@ import requests
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.loopback import free_port
 from benchmarks.vllm_sharing.model import VLLM_ENVIRONMENT
 from dedup import Planner, Vocabulary
 from tests.dedup.arranging import support as agent
@@ -113,8 +113,7 @@ def wait_for(condition):
 @pytest.fixture
 def vllm(tmp_path):
     """Starts a replica, always on one port, and ends it as a crash would. Without options it has no connector."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     url, log = f"http://127.0.0.1:{port}", tmp_path / "vllm.log"
     transfer = {"kv_connector": "DedupConnector", "kv_connector_module_path": "service.connector", "kv_role": "kv_both"}
     environment = {name: VLLM_ENVIRONMENT[name] for name in ("DO_NOT_TRACK", "VLLM_NO_USAGE_STATS", "VLLM_HOST_IP")}

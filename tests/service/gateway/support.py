@@ -2,13 +2,13 @@
 
 import asyncio
 import json
-import socket
 import subprocess
 from contextlib import asynccontextmanager, suppress
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks.loopback import free_port
 from service.gateway.context import GATEWAY
 from service.http.state import STATE
 from tests.service.gateway.mock import COMPLETIONS, MESSAGES, RESPONSES
@@ -35,8 +35,7 @@ def events_in(raw):
 @asynccontextmanager
 async def real_server(command, folder, health="/health", environment=None):
     """Another project's server on loopback. Yields its URL."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     url, log = f"http://127.0.0.1:{port}", folder / "server.log"
 
     async def is_up():

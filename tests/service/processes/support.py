@@ -1,6 +1,7 @@
 """A gateway of real processes, with a way to reach each worker."""
 
 import asyncio
+import time
 from contextlib import suppress
 
 import psutil
@@ -75,9 +76,10 @@ async def opened(tenant, **fields):
 
 
 async def eventually(read, expected):
-    async with asyncio.timeout(PATIENCE):
-        while await read() != expected:
-            await asyncio.sleep(0.02)
+    deadline = time.monotonic() + PATIENCE
+    while (found := await asyncio.wait_for(read(), PATIENCE)) != expected:
+        assert time.monotonic() < deadline, f"still {found!r}, and not {expected!r}"
+        await asyncio.sleep(0.02)
 
 
 def _ports(workers):

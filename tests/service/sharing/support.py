@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import time
 from contextlib import closing, contextmanager
@@ -11,6 +10,7 @@ from contextlib import closing, contextmanager
 import pytest
 import redis
 
+from benchmarks.loopback import free_port
 from dedup import Vocabulary
 from service.config.settings import Policy
 from service.sharing.mirror import Mirror
@@ -36,17 +36,16 @@ class Server:
     def __init__(self, folder, **options):
         self._program, self._options = server_program(), options
         self.folder = folder
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
+        self.port = free_port()
         self.url = f"redis://:{PASSWORD}@127.0.0.1:{self.port}"
         self.client = redis.Redis.from_url(self.url, protocol=2)
 
     def start(self):
         options = {"bind": "127.0.0.1", "port": self.port, "dir": self.folder, "requirepass": PASSWORD, "save": ""}
         options |= {"rdbcompression": "no", "unixsocket": self.folder / "socket", "masterauth": PASSWORD}
-        options |= {"repl-diskless-sync-delay": 0, **self._options}
+        options |= {"repl-diskless-sync-delay": 0, "logfile": self.folder / "log", **self._options}
         flags = [str(part) for name, value in options.items() for part in (f"--{name}", value)]
-        self._process = subprocess.Popen([self._program, *flags], stdout=subprocess.DEVNULL)
+        self._process = subprocess.Popen([self._program, *flags])
         wait_until(self._answers)
 
     def stop(self):
@@ -81,7 +80,7 @@ class Server:
         self.client.close()
 
     def _answers(self):
-        assert self._process.poll() is None, f"{self._program} did not start"
+        assert self._process.poll() is None, (self.folder / "log").read_text()
         try:
             return self.client.ping()
         except redis.ConnectionError:

@@ -5,6 +5,7 @@ from contextlib import closing
 
 import pytest
 
+from benchmarks.loopback import free_port
 from service.config.settings import Policy
 from service.protocol.errors import ApiError
 from service.sharing import blocks, rates
@@ -106,8 +107,7 @@ def test_when_the_followed_primary_dies_the_named_server_is_used_again(server, t
 
 @pytest.mark.parametrize(("has_slots", "database"), [(True, ""), (False, ""), (False, "/1")])
 def test_a_cluster_is_refused_by_name(tmp_path, has_slots, database):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        options = {"cluster-enabled": "yes", "cluster-port": free.getsockname()[1]}
+    options = {"cluster-enabled": "yes", "cluster-port": free_port()}
     with Server(tmp_path, **options) as server:
         if has_slots:
             server.client.execute_command("CLUSTER ADDSLOTSRANGE", 0, 16_383)
