@@ -43,11 +43,16 @@ def estimate_kl(moves: Sequence[MovedSpan], harm: np.ndarray, repaired: np.ndarr
     return float(harm[~np.isin(moved_positions(moves), repaired)].sum() ** 2)
 
 
-def may_pay_for_probe(staleness: np.ndarray, prompt_length: int, scale: float, tolerance: float) -> bool:
-    """Whether as many tokens as a probe costs could stay unrepaired, if the prompt's end hardly reads them."""
+def may_pay_for_probe(
+    staleness: np.ndarray, prompt_length: int, scale: float, tolerance: float, has_sampled: bool
+) -> bool:
+    """Whether as many tokens as a probe costs could stay unrepaired, if the prompt's end hardly reads them.
+
+    Samples have used the budget for trials, so after them those tokens must also pass at an even share of attention.
+    """
     mildest = np.sort(staleness)[: probe_length(len(staleness))]
-    harm = harm_of(mildest, np.full(len(mildest), _LEAST_ATTENTION / prompt_length), scale)
-    return bool(harm.sum() ** 2 <= tolerance)
+    attention = (1 if has_sampled else _LEAST_ATTENTION) / prompt_length
+    return bool(harm_of(mildest, np.full(len(mildest), attention), scale).sum() ** 2 <= tolerance)
 
 
 def worst(moves: Sequence[MovedSpan], harm: np.ndarray, count: int) -> np.ndarray:

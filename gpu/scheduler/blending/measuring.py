@@ -30,7 +30,7 @@ class MoveGauge:
         """For each moved token. Most of a published chunk's was measured when it was built. The rest is sampled."""
         kv, pool = self._kv, self._pool
         sampled, errors = [np.empty(0, dtype=POSITION)], [np.empty(0)]
-        for positions in sample_passes(self._moves, kv.slots == ABSENT):
+        for positions in sample_passes(self._moves, kv.slots[: kv.length] == ABSENT):
             work = yield from self._trial(positions)
             samples = positions[kv.slots[positions] != ABSENT]
             sampled.append(samples)

@@ -1,5 +1,6 @@
 """How much of what is moved gets recomputed, and which copy of a text is moved."""
 
+import numpy as np
 import pytest
 
 from dedup import DedupError
@@ -45,7 +46,39 @@ def test_an_own_passage_is_repaired_as_far_as_its_samples_show_it_to_be_stale(ne
 
     edited, replaced = behind([*ids(3, 30), 7, *ids(3, 60)[31:]]), behind(ids(4, 200))
     assert edited.moved_tokens > 200 > 100 > replaced.moved_tokens
-    assert replaced.computed_tokens == 440 - replaced.moved_tokens + (4 + 200 // 32) + 11
+    assert replaced.computed_tokens == 440 - replaced.moved_tokens + (1 + 200 // 32) + 11
+
+
+def test_the_tokens_right_after_an_edit_are_recomputed_at_any_tolerance(model, new_engine):
+    engine, edited = new_engine(tolerance=1), [*ids(3, 59), 8, *DOCUMENT, *QUESTION]
+    blend(engine, [*ids(3, 59), 7, *DOCUMENT])
+    blended, full = (engine.prefill(edited, tenant="a", reuse=reuse) for reuse in ("blend", "off"))
+    errors = (blended.cache.layers[-1].values - full.cache.layers[-1].values).abs().amax((0, 1, 3))
+    assert errors[:76].max() < 1e-4 < errors[76]
+    assert blended.usage.moved_tokens == 200 - 16
+    assert 0 < blended.estimated_kl <= 1
+
+
+@pytest.mark.parametrize(("lengths", "gap"), [([96], 0), ([300], 0), ([64, 64], 9), ([64, 64, 64], 0), ([70] * 5, 20)])
+@pytest.mark.parametrize("is_published", [False, True])
+def test_at_no_tolerance_does_blend_compute_a_twentieth_more_than_exact(
+    vocabulary, new_engine, lengths, gap, is_published
+):
+    engine, passages = new_engine(tolerance=1), [ids(10 + n, length) for n, length in enumerate(lengths)]
+    prompt = [7, *(token for n, passage in enumerate(passages) for token in (*passage, *ids(30 + n, gap))), *ids(2, 32)]
+    if is_published:
+        vocabulary.publish_many(map(text, passages))
+
+    def computed(tolerance):
+        engine.forget("a")
+        for n, passage in enumerate([] if is_published else passages):
+            blend(engine, [8 + n, *passage])
+        return engine.generate(
+            prompt, tenant="a", reuse="blend", max_tokens=1, tolerance=tolerance
+        ).usage.computed_tokens
+
+    costs = [computed(tolerance) / len(prompt) for tolerance in np.geomspace(1e-7, 1, 15).tolist()]
+    assert costs[-1] < 0.8 < 1 <= max(costs) <= 1.05
 
 
 def test_samples_see_an_insertion_between_two_own_passages(new_engine):
