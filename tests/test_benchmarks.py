@@ -13,6 +13,7 @@ from benchmarks import decoding, reproducibility
 from benchmarks.accelerator import accuracy, check
 from benchmarks.accelerator.__main__ import PARTS
 from benchmarks.accelerator.scene import SPECK, Scene, random_llama
+from benchmarks.blend_quality.ablations import ABLATIONS, ablated
 from benchmarks.blend_quality.rules import policy_of
 from benchmarks.blend_quality.summary import all_computed, lines
 from benchmarks.blend_quality.trials import Trials, equal_share
@@ -120,6 +121,32 @@ def test_a_baseline_recomputes_the_tokens_that_its_paper_names(rule):
     changed = ((repaired - stale).abs().amax((0, 2)) > 1e-4).nonzero().flatten().tolist()
     furthest = sorted(torch.topk((true - stale).square().sum((0, 2)), 20).indices.tolist())
     assert changed == ([*range(100, 110), *range(201, 211)] if rule == "EPIC" else furthest)
+
+
+def test_a_prompt_that_a_tenant_sent_earlier_is_reused_and_not_counted():
+    edit = Case("a", "a", [*ids(3, 50), 7, *PROMPT], earlier=[*ids(3, 50), 8, *PROMPT])
+    trial = Trials(tiny_model(), Workload([edit], published([])), kv_tokens=2048).run("ours", 1)
+    assert (trial["isolated"], [(row["literal"], row["moved"]) for row in trial["rows"]]) == (334, [(33, 301)])
+
+
+def test_each_ablation_changes_the_result_and_is_undone():
+    long, own, other = ids(5, 300), ids(6, 100), ids(7, 100)
+    pieces = [token for start in (0, 50) for token in (*DOCUMENTS[0][start : start + 50], 9)]
+    cases = [
+        Case("a", "a", [7, *own, *ids(8, 9), *other, *ids(4, 200)], earlier=[8, *own, *other]),
+        Case("b", "b", [7, *long[100:150], 8, *long, *ids(4, 32)]),
+        Case("c", "c", [7, *DOCUMENTS[0], *ids(4, 32)], earlier=[*pieces, *DOCUMENTS[0]]),
+    ]
+
+    def run():
+        vocabulary = published(map(text, [long, DOCUMENTS[0]]))
+        return Trials(tiny_model(), Workload(cases, vocabulary), kv_tokens=4096).run("ours", 1)
+
+    ours = run()
+    for ablation in ABLATIONS:
+        with ablated(ablation):
+            assert run() != ours, ablation
+    assert run() == ours
 
 
 def test_baselines_get_our_work_and_the_chart_shows_them(tmp_path):

@@ -2,12 +2,15 @@
 
 import argparse
 import json
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.blend_quality.ablations import ABLATIONS, ablated
 from benchmarks.blend_quality.rules import BASELINES
 from benchmarks.blend_quality.summary import Trial, lines
 from benchmarks.blend_quality.trials import KV_TOKENS, Trials, equal_share
@@ -27,6 +30,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument(
         "--baselines", nargs="*", choices=BASELINES, default=list(BASELINES), help="at the first's work"
     )
+    parser.add_argument("--ablations", nargs="+", choices=ABLATIONS, default=[], help="at the first tolerance")
     parser.add_argument("--prompts", type=int, help="only the first so many")
     parser.add_argument("--tuning", action="store_true", help="the split that our rule was chosen on")
     parser.add_argument("--model", default=MODEL)
@@ -44,7 +48,10 @@ def main(arguments: list[str] | None = None) -> None:
         workload = WORKLOADS[name](source)
         cases, name_in_cache = workload.cases[: options.prompts], f"{name}-tuning" if options.tuning else name
         settings = {"kv_tokens": options.kv_tokens, "calibration": options.calibration}
-        trials = Trials(model, replace(workload, cases=cases, name=name_in_cache), options.cache, **settings)
+        new_trials = partial(
+            Trials, model, replace(workload, cases=cases, name=name_in_cache), options.cache, **settings
+        )
+        trials = new_trials()
         with trials.engine as engine:
             print(f"  scale {engine.core.context.kl_scale:.3g}" + ("" if engine.is_calibrated else ", not calibrated"))
             (first, *others), done = options.tolerances, []
@@ -54,6 +61,14 @@ def main(arguments: list[str] | None = None) -> None:
             for tolerance in others:
                 _report(trials.run("ours", tolerance), done, name, options.out)
         del trials, engine  # Two engines' copies of the weights might not fit.
+        for ablation in options.ablations:
+            _report(_run_ablated(new_trials, ablation, first), done, name, options.out)
+
+
+def _run_ablated(new_trials: Callable[[], Trials], ablation: str, tolerance: float) -> Trial:
+    """In an engine of its own, since it may build its chunks otherwise."""
+    with ablated(ablation), (trials := new_trials()).engine:
+        return trials.run("ours", tolerance) | {"rule": ablation}
 
 
 def _report(trial: Trial, done: list[Trial], name: str, out: Path | None) -> None:

@@ -61,6 +61,8 @@ class Trials:
 
     def _row(self, case: Case, reference: Reference, tolerance: float | None, builds: BuildCost) -> dict[str, Any]:
         options: dict[str, Any] = {"reuse": "blend", "tolerance": tolerance}
+        if case.earlier:
+            self.engine.prefill(list(case.earlier), tenant=case.tenant)
         state, layout = self.engine.prefill_with_layout(case.prompt, case.tenant, **options)
         builds.add(layout.builds)
         divergence = Divergence(0.0, 1.0)
@@ -99,6 +101,7 @@ def _isolated_tokens(cases: list[Case]) -> int:
     total, earlier = 0, defaultdict(list)
     for case in cases:
         tokens = np.array(case.prompt, dtype=np.int32)
-        total += len(tokens) - max((common_prefix(tokens[:-1], other) for other in earlier[case.tenant]), default=0)
+        earlier[case.tenant].append(np.array(case.earlier, dtype=np.int32))
+        total += len(tokens) - max(common_prefix(tokens[:-1], other) for other in earlier[case.tenant])
         earlier[case.tenant].append(tokens)
     return total

@@ -5,7 +5,7 @@ from functools import partial
 from benchmarks.blend_quality.workloads.conversations import conversations
 from benchmarks.blend_quality.workloads.passages import passages
 from benchmarks.blend_quality.workloads.private_facts import private_facts
-from benchmarks.blend_quality.workloads.references import far_references, references
+from benchmarks.blend_quality.workloads.references import edited_references, far_references, references
 from benchmarks.blend_quality.workloads.tool_choice import tool_choice
 
 WORKLOADS = {
@@ -16,4 +16,5 @@ WORKLOADS = {
     "private-facts": private_facts,
     "references": references,
     "far-references": far_references,
+    "edited-references": edited_references,
 }

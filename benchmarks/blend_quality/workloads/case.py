@@ -19,6 +19,7 @@ class Case:
     recorded: Sequence[int] = ()  # Without a recorded reply, that of a full prefill is scored.
     answer: str | None = None  # Without one, a reply is right if it is that of a full prefill.
     turn: int = 0
+    earlier: Sequence[int] = ()  # A prompt that the tenant sends first, which is neither scored nor counted.
 
 
 @dataclass(frozen=True)

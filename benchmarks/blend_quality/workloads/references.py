@@ -172,7 +172,15 @@ def far_references(source: Source) -> Workload:
     return references(source, f"{corpora.system_prompt('shop-support')}\n{corpora.system_prompt('code-review')}\n")
 
 
-def references(source: Source, preface: str = "") -> Workload:
+def edited_references(source: Source) -> Workload:
+    """Nothing is published. The tenant has just sent the same prompt, with the two private values the other way round.
+
+    So the cached notice was computed behind the wrong answer, and only samples can tell.
+    """
+    return references(source, is_edit=True)
+
+
+def references(source: Source, preface: str = "", is_edit: bool = False) -> Workload:
     """The scenes take turns, so that any few prompts cover them. The splits share no scene."""
     scenes = [scene._replace(notice=preface + scene.notice) for scene in (_TUNING if source.is_tuning else _HELD_OUT)]
     cases, chance = [], random.Random(source.is_tuning)
@@ -180,7 +188,14 @@ def references(source: Source, preface: str = "") -> Workload:
         scene = scenes[number % len(scenes)]
         right, wrong = chance.sample(scene.values, 2)
         question = scene.question.format(choice=" or ".join(chance.sample([right, wrong], 2)))
-        text = "\n\n".join([scene.private.format(right=right, wrong=wrong), scene.notice, question])
-        prompt = source.chat(text, scene.reply_start)
-        cases.append(Case(str(number), str(number % len(scenes)), prompt, answer=right))
-    return Workload(cases, published(scene.notice for scene in scenes), "right value", starts_right, [".", ",", "\n"])
+        prompt, swapped = (
+            source.chat("\n\n".join([private, scene.notice, question]), scene.reply_start)
+            for private in (
+                scene.private.format(right=right, wrong=wrong),
+                scene.private.format(right=wrong, wrong=right),
+            )
+        )
+        earlier = swapped if is_edit else []
+        cases.append(Case(str(number), str(number % len(scenes)), prompt, answer=right, earlier=earlier))
+    vocabulary = published([] if is_edit else [scene.notice for scene in scenes])
+    return Workload(cases, vocabulary, "right value", starts_right, [".", ",", "\n"])
