@@ -99,6 +99,7 @@ class EngineRequest(Request):
         super().__init__(start_stepping)
         self.arrived = time.perf_counter()
         self.opening_use: Callable[[], OpeningUse] = OpeningUse  # Only a server pays for working it out.
+        self.newly_moved_tokens = 0  # The usage's `moved_tokens`, without those inherited from an earlier turn.
 
     @property
     def text(self) -> str:

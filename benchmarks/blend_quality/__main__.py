@@ -53,7 +53,7 @@ def main(arguments: list[str] | None = None) -> None:
         )
         trials = new_trials()
         with trials.engine as engine:
-            print(f"  scale {engine.core.context.kl_scale:.3g}" + ("" if engine.is_calibrated else ", not calibrated"))
+            print(f"  scale {engine.blend_scale:.3g}" + ("" if engine.is_calibrated else ", not calibrated"))
             (first, *others), done = options.tolerances, []
             _report(trials.run("ours", first), done, name, options.out)
             for rule in options.baselines:

@@ -106,6 +106,11 @@ class Engine:
         return self._core.is_calibrated
 
     @property
+    def blend_scale(self) -> float:
+        """The factor from blend's estimate to KL divergence: the model's calibration, or else a cautious one."""
+        return self._core.context.kl_scale
+
+    @property
     def is_device_lost(self) -> bool:
         """Whether a fault has killed the CUDA context. Every request then fails until the process is restarted."""
         return self._core.runner.is_device_lost()

@@ -185,7 +185,8 @@ class PromptJob:
                 self.layout.add_moves(
                     usable, own, partial(MoveLayout[ResidentRun], prompt.run.tokens, self._policy, *limits)
                 )
-            reason = own.recent.miss_reason(prompt.run.tokens, self.layout.inherited, prompt.reuse == "blend")
+            tolerance = self._tolerance if prompt.reuse == "blend" else None
+            reason = own.recent.miss_reason(prompt.run.tokens, self.layout.inherited, tolerance)
             self._miss_reason = "not_kept" if reason == "first_request" and not self.keep else reason
         layout = self.layout
         self._builds = context.builder.find(layout.builds)
@@ -285,6 +286,7 @@ class PromptJob:
         yield from self._fill(layout.moves[0].start if layout.moves else layout.inherited)
         repaired, estimated_kl = yield from self._choose_repairs(layout)
         self._estimated_kl = max(estimated_kl, layout.inherited_kl)
+        self.request.newly_moved_tokens = layout.moved - len(repaired)
         kv.lease.waive(self._policy.max_repairs(layout.moved) - len(repaired))
         kv.discard(repaired, Source.COMPUTE)
         computed = np.arange(self._prompt_length) >= layout.inherited
@@ -366,7 +368,7 @@ class PromptJob:
             own.blended.drop_past(tokens, self._tolerance)
             own.blended.insert(tokens, slots, is_use=is_first, estimated_kl=self._estimated_kl)
         if is_first:
-            own.recent.add(self._prompt.run.tokens, blended=exact < length)
+            own.recent.add(self._prompt.run.tokens, self._estimated_kl if exact < length else None)
         else:
             computed = np.concatenate([computed, np.ones(length - len(computed), dtype=np.bool_)])
             if runs := [slice(start, stop) for start, stop in true_runs(computed) if stop - start >= MIN_RUN]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from corpora import calibration as shipped
 from dedup import DedupError, PromptError, Vocabulary
-from dedup.blend.calibration import Measurement, find_scale, fit_scale, read_calibrations, store_scale
+from dedup.blend.calibration import CAUTIOUS_SCALE, Measurement, find_scale, fit_scale, read_calibrations, store_scale
 from dedup.blend.rules import DEFAULT_TOLERANCE, require_tolerance
 from dedup.corpus.reading import LoggedRequest, ReadSummary
 from service.commands.options import (
@@ -88,12 +88,13 @@ def run(options: argparse.Namespace) -> None:
         cases = [_Case("log", each.arguments(tenant_of(each)), each) for each in logged]
         report = calibrate(engine, cases or list(islice(_shipped_cases(engine), options.limit)), tolerance, skip)
     report = {"model": options.model, "prompts": "log" if logged else "shipped", **report}
-    _warn_if_rash(report, find_scale(engine.fingerprint, out if out.exists() else None))
+    more = "give a longer log" if 0 < len(logged) < options.limit else "raise --limit"
+    _warn_if_rash(report, find_scale(engine.fingerprint, out if out.exists() else None), more, out)
     store_scale(out, engine.fingerprint, **report)
     if options.json:
         print(json.dumps(report | {"fingerprint": engine.fingerprint, "file": str(out)}, indent=1))
     else:
-        _print_report(report, out)
+        _print_report(report, more, out)
     terminal.report_encodings(summary.listed_encodings())
     terminal.report_bad_records(summary.bad_count, [bad._asdict() for bad in summary.bad])
 
@@ -136,11 +137,14 @@ def calibrate(
     return {"scale": scale, "tolerance": tolerance, "fitted_requests": len(measurements), "held_out": checked}
 
 
-def _warn_if_rash(report: dict[str, Any], replaced: float | None) -> None:
+def _warn_if_rash(report: dict[str, Any], replaced: float | None, more: str, out: Path) -> None:
     """A few requests carry most of the error, so a small sample tends to miss them, and fits too low a scale."""
     if (count := report["fitted_requests"]) < _ENOUGH_REQUESTS:
-        was = f" It replaces a scale of {replaced:.3g}, and a lower one repairs less." if replaced else ""
-        message = f"a scale fitted on {count} requests is often several times too low: raise --limit.{was}"
+        message = f"a scale fitted on {count} requests is often several times too low: {more}."
+        if report["scale"] < (replaced or CAUTIOUS_SCALE):
+            message += (
+                f" Blend will repair less than at {replaced or CAUTIOUS_SCALE:.3g}, until you refit or delete {out}."
+            )
         warnings.warn(message, stacklevel=1)
 
 
@@ -180,10 +184,11 @@ def _figures(results: Sequence["Measured"], scale: float, tolerance: float) -> d
     }
 
 
-def _print_report(report: dict[str, Any], out: Path) -> None:
+def _print_report(report: dict[str, Any], more: str, out: Path) -> None:
     console, tolerance, held_out = terminal.console(), report["tolerance"], report["held_out"]
     console.print(f"Scale {report['scale']:.3g}, fitted on {report['fitted_requests']:,} blended requests.")
-    headings = "held out", ">requests", ">blended", ">estimated KL", ">measured KL", ">past 3x", ">tokens computed"
+    headings = "held out", ">requests", ">blended", ">estimated KL", ">measured KL"
+    columns = *headings, f">KL over {3 * tolerance:g}", ">of prompt computed"
     rows = [
         (
             *(kind, row["requests"], row["blended_requests"], f"{row['estimated_kl']:.4f}"),
@@ -196,9 +201,9 @@ def _print_report(report: dict[str, Any], out: Path) -> None:
         for kind, row in held_out.items()
     ]
     if rows:
-        console.print(terminal.table(headings, rows))
+        console.print(terminal.table(columns, rows))
     if not any(row["blended_requests"] for row in held_out.values()):
-        console.print("No held-out request was blended, so the scale is unchecked: raise --limit.")
+        console.print(f"No held-out request was blended, so the scale is unchecked: {more}.")
     elif any(row["measured_kl"] > tolerance for row in held_out.values()):
-        console.print(f"Held-out requests measured past the tolerance of {tolerance:g}: raise --limit, or use exact.")
+        console.print(f"Held-out requests measured past the tolerance of {tolerance:g}: {more}, or use exact.")
     console.print(terminal.visible(f"Stored in {out}. A server reads it when it starts."))

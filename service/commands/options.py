@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from dedup import DedupError, Vocabulary, VocabularyError
+from dedup.blend.calibration import read_calibrations
 from dedup.blend.rules import DEFAULT_TOLERANCE
 from dedup.corpus.reading import ReadOptions
 from dedup.files import encoding_name
@@ -73,9 +74,14 @@ def calibration_beside(db: str | Path) -> Path:
 
 
 def find_calibration(options: argparse.Namespace) -> Path | None:
-    if options.calibration:
-        return Path(options.calibration).expanduser()
-    return beside if (beside := calibration_beside(options.db or DEFAULT_DB)).exists() else None
+    """The operator's file, if any. It is checked here, so that a bad one is refused before the model is loaded."""
+    path = (
+        Path(options.calibration).expanduser() if options.calibration else calibration_beside(options.db or DEFAULT_DB)
+    )
+    if not options.calibration and not path.exists():
+        return None
+    read_calibrations(path)
+    return path
 
 
 def add_calibration(parser: argparse.ArgumentParser) -> None:

@@ -79,8 +79,8 @@ def run(options: argparse.Namespace) -> None:
     summary = ReadSummary()
     requests = read_in_time_order(options, summary)
     with open_vocabulary(options) as vocabulary:
-        model, comparison = open_model(options), None
         blending = {"tolerance": options.tolerance, "repair": options.repair, "calibration": find_calibration(options)}
+        model, comparison = open_model(options), None
         engine = open_engine(options, vocabulary, model, **blending)
         if options.reuse == "blend" and options.repair is None and not engine.is_calibrated:
             print(UNCALIBRATED, file=sys.stderr)

@@ -161,7 +161,9 @@ def run(options: argparse.Namespace) -> None:
 
 def _engine(settings: "Settings", vocabulary: Vocabulary, stack: ExitStack) -> "Engine":
     chosen = argparse.Namespace(**settings.model_dump())
-    model = open_model(chosen)  # First, since it sets the environment that torch reads as it loads.
+    if calibration := find_calibration(chosen):
+        print(visible(f"Reading blend's calibration from {calibration}"), file=sys.stderr)
+    model = open_model(chosen)  # Before the import, since it sets the environment that torch reads as it loads.
     from gpu import Tiers
 
     disk = settings.disk
@@ -177,8 +179,9 @@ def _engine(settings: "Settings", vocabulary: Vocabulary, stack: ExitStack) -> "
         disk=disk or None, fleet=fleet, **settings.model_dump(include={"host_tokens", "disk_bytes", "private_on_disk"})
     )
     passed_on = settings.model_dump(include={"tolerance", "spot_checks", "cuda_graphs", "speculation", "seats"})
-    passed_on["calibration"] = find_calibration(chosen)
-    engine = open_engine(chosen, vocabulary, model, max_stall=MAX_STALL, tiers=tiers, **passed_on)
+    engine = open_engine(
+        chosen, vocabulary, model, max_stall=MAX_STALL, tiers=tiers, calibration=calibration, **passed_on
+    )
     if not engine.is_calibrated and any("blend" in p.reuse for p in (settings.defaults, *settings.tenants.values())):
         print(UNCALIBRATED, file=sys.stderr)
     return engine

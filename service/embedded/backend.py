@@ -96,7 +96,12 @@ class EmbeddedBackend(Backend):
             if count
         ]
         chosen = settings.model_dump(include={"tolerance", "spot_checks"})
-        return {**chosen, "is_calibrated": self._engine.is_calibrated, "tenants": tenants}
+        return {
+            **chosen,
+            "is_calibrated": self._engine.is_calibrated,
+            "scale": self._engine.blend_scale,
+            "tenants": tenants,
+        }
 
     def kv_metrics(self) -> Iterable[Metric]:
         return engine_metrics(self._engine)

@@ -159,20 +159,22 @@ class Generation:
                 jobs.append(_ChoiceJob(prompt, options, key))
         return jobs
 
-    def _submit(self, job: _ChoiceJob) -> tuple[Request, OpeningUse]:
+    def _submit(self, job: _ChoiceJob) -> tuple[EngineRequest, OpeningUse]:
         request = self._engine.submit(job.prompt, tenant=self._caller.tenant, **job.options)
         self._requests.append(request)  # Here, since a cancelled handler never gets the return value.
         assert isinstance(request, EngineRequest)
         return request, request.opening_use()
 
-    async def _generated(self, request: Request, opening: OpeningUse, key: bytes | None) -> Events:
+    async def _generated(self, request: EngineRequest, opening: OpeningUse, key: bytes | None) -> Events:
         deltas = []
         async for delta in request:
             deltas.append(TextDelta(delta.text, self._logprob(delta) if self._parsed.logprobs else None))
             yield deltas[-1]
         reply = request.result()
         self._state.metrics.chunk_tokens.update(reply.chunk_tokens)
-        await self._count(reply.usage, len(reply.tokens), reply.first_token_seconds, opening)
+        await self._count(
+            reply.usage, len(reply.tokens), reply.first_token_seconds, opening, request.newly_moved_tokens
+        )
         finish = Finish(reply.finish_reason, reply.stop_string, len(reply.tokens), reply.usage, reply.miss_reason)
         if self._reuse == "blend":
             finish = replace(finish, estimated_kl=reply.estimated_kl)
@@ -189,11 +191,13 @@ class Generation:
         await self._count(usage, 0, 0.0, OpeningUse())
         yield replace(reply.finish, usage=usage, miss_reason=None, replayed=True)
 
-    async def _count(self, usage: Usage, generated: int, first_token_seconds: float, opening: OpeningUse) -> None:
+    async def _count(
+        self, usage: Usage, generated: int, first_token_seconds: float, opening: OpeningUse, newly_moved: int = 0
+    ) -> None:
         tenant, is_kept = self._caller.tenant, self._caller.policy.retention_seconds != 0
         cache = digest(salt=ascii(self._salt))[:16] if is_kept else None
-        reuse = ReplyReuse(tenant, usage.prompt_tokens, usage.cached_tokens, usage.moved_tokens, opening, cache=cache)
-        if self._as_sent and self._state.savings.own_prefix(reuse) < reuse.exact_tokens:
+        reuse = ReplyReuse(tenant, usage.prompt_tokens, usage.cached_tokens, newly_moved, opening, cache=cache)
+        if self._as_sent and self._state.savings.own_prefix(reuse) < reuse.prefix_tokens:
             reuse = reuse._replace(as_sent_tokens=await self._state.workers.run(tenant, self._opening_as_sent))
         self._state.metrics.record(tenant, usage, generated, first_token_seconds)
         self._state.metrics.record_use(opening)

@@ -104,6 +104,8 @@ async def _generate(request: web.Request) -> web.StreamResponse:
         if api.name:  # A text completion has no system prompt.
             await state.observe(caller, body, api.name, body_bytes(request))
     (record := request[RECORD]).model = context.model
+    if parsed.tolerance and caller.reuse(parsed.reuse) != "blend":
+        parsed = replace(parsed, ignored=(*parsed.ignored, "tolerance"))
     state.metrics.record_ignored(parsed.ignored)
     if parsed.arranged:
         request[ARRANGED] = parsed.arranged

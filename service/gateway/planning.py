@@ -78,7 +78,7 @@ class PlanRunner:
 
     def count_reuse(self, reuse: ReplyReuse, model: str, as_sent: Callable[[], PlanInput] | None) -> None:
         """Count a reply's savings. Where arranging may have a part in them, the request is first planned as sent."""
-        if as_sent is None or self._state.savings.own_prefix(reuse) == reuse.exact_tokens:
+        if as_sent is None or self._state.savings.own_prefix(reuse) == reuse.prefix_tokens:
             self._state.count_reuse(reuse)
             return
         planner = self._state.backend.planners[model]

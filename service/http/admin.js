@@ -2,7 +2,7 @@
 const REFRESH_MS = 1000, ROWS_SHOWN = 50;
 // The sources of a prompt's tokens, from the bottom of a bar up. The first three are this server's own.
 const SOURCES = {
-  shared_opening: "shared openings", arranging_gain: "gained by arranging", moved: "moved",
+  shared_opening: "shared openings", arranging_gain: "gained by arranging", blend_gain: "moved",
   own_prefix: "tenants' own prefixes", computed: "computed",
 };
 const find = selector => document.querySelector(selector);
@@ -51,7 +51,7 @@ function showProblems(problems) {
     element("li", {}, element("b", {}, `${subject} ${message}.`), element("p", {}, remedy))));
 }
 
-const ownSaving = row => row.shared_opening_tokens + row.arranging_gain_tokens + row.moved_tokens;
+const ownSaving = row => row.shared_opening_tokens + row.arranging_gain_tokens + row.blend_gain_tokens;
 
 function showSavings({totals, savings}, generates) {
   const cards = generates ? {
@@ -161,7 +161,7 @@ function showBlend(blend) {
   if (!blend) return;
   find("#calibration").textContent = [
     `The tolerance is ${blend.tolerance}.`,
-    blend.is_calibrated ? "The model is calibrated." : "The model has no calibration, so blend is cautious.",
+    blend.is_calibrated ? `The model is calibrated, with a scale of ${blend.scale.toPrecision(3)}.` : "The model has no calibration, so blend is cautious.",
     blend.spot_checks ? `Spot checks measure ${percent(blend.spot_checks, 1)} of blended requests.` : "Spot checks are off.",
   ].join(" ");
   find("#checks").hidden = !blend.spot_checks;

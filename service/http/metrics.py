@@ -22,6 +22,7 @@ _TOTALS = {
     "own_prefix_tokens": "The part of the cached tokens that an isolated prefix cache would have had too.",
     "shared_opening_tokens": "The part of the cached tokens that came from a shared opening.",
     "arranging_gain_tokens": "The part of the cached tokens that came from one only because of arranging.",
+    "blend_gain_tokens": "The part of the cached tokens that blend moved for their request.",
     "moved_tokens": "The part of the cached tokens that is approximate.",
     "computed_tokens": "Prompt tokens put through the model.",
     "generated_tokens": "Tokens generated.",
@@ -101,6 +102,7 @@ class Metrics:
             own_prefix_tokens=sources.own_prefix,
             shared_opening_tokens=sources.shared_opening,
             arranging_gain_tokens=sources.arranging_gain,
+            blend_gain_tokens=sources.blend_gain,
         )
 
     def record_plan(self, tenant: str, cord: Cord, opening: OpeningUse) -> None:

@@ -23,14 +23,14 @@ class ReplyReuse(NamedTuple):
     tenant: str
     prompt_tokens: int
     cached_tokens: int
-    moved_tokens: int = 0
+    moved_tokens: int = 0  # By this request. What it inherits from an earlier turn is its own prefix.
     opening: OpeningUse = OpeningUse()
     as_sent_tokens: int | None = None  # If it was arranged: the opening's length for the request as it was sent.
     cache: str | None = None  # Tells the tenant's salts apart. None if the request leaves nothing cached.
     place: Place = Place()
 
     @property
-    def exact_tokens(self) -> int:
+    def prefix_tokens(self) -> int:
         return self.cached_tokens - self.moved_tokens
 
 
@@ -40,7 +40,7 @@ class TokenSources(NamedTuple):
     own_prefix: int = 0
     shared_opening: int = 0
     arranging_gain: int = 0
-    moved: int = 0
+    blend_gain: int = 0
     computed: int = 0
 
 
@@ -64,25 +64,26 @@ class Ledger:
 
     def own_prefix(self, reuse: ReplyReuse) -> int:
         """The cached tokens that the tenant had sent before. A hit that goes on past the opening is all of those."""
-        if not 0 < reuse.exact_tokens <= reuse.opening.length or reuse.tenant == ADMIN:  # Its trials save nothing.
-            return reuse.exact_tokens
-        return min(self._caches.sent_before(reuse.tenant, reuse.cache, reuse.place, reuse.opening), reuse.exact_tokens)
+        if not 0 < reuse.prefix_tokens <= reuse.opening.length or reuse.tenant == ADMIN:  # Its trials save nothing.
+            return reuse.prefix_tokens
+        return min(self._caches.sent_before(reuse.tenant, reuse.cache, reuse.place, reuse.opening), reuse.prefix_tokens)
 
     def remember(self, reuse: ReplyReuse, shared_tokens: int = 0) -> None:
         if reuse.opening.chunk and reuse.cache:
             self._caches.add(reuse.tenant, reuse.cache, reuse.place, reuse.opening, shared_tokens, self._clock())
 
     def add(self, reuse: ReplyReuse) -> TokenSources:
-        opening, now, exact = reuse.opening, self._clock(), reuse.exact_tokens
+        opening, now, prefix = reuse.opening, self._clock(), reuse.prefix_tokens
         shares = self._token_bytes(reuse.place) is not None
-        own = self.own_prefix(reuse) if shares else exact
-        gain = 0 if reuse.as_sent_tokens is None else max(exact - max(reuse.as_sent_tokens, own), 0)
-        self.remember(reuse, min(exact, opening.length) if shares else 0)
-        if opening.chunk and exact > own:
-            self.by_chunk[opening.chunk] += exact - own
-        self.families.add(opening, exact, now)
+        own = self.own_prefix(reuse) if shares else prefix
+        gain = 0 if reuse.as_sent_tokens is None else max(prefix - max(reuse.as_sent_tokens, own), 0)
+        self.remember(reuse, min(prefix, opening.length) if shares else 0)
+        if opening.chunk and prefix > own:
+            self.by_chunk[opening.chunk] += prefix - own
+        self.families.add(opening, prefix, now)
         computed = max(reuse.prompt_tokens - reuse.cached_tokens, 0)
-        sources = TokenSources(own, exact - own - gain, gain, reuse.moved_tokens, computed)
+        moved = 0 if reuse.tenant == ADMIN else reuse.moved_tokens
+        sources = TokenSources(own + reuse.moved_tokens - moved, prefix - own - gain, gain, moved, computed)
         self.timeline.add(sources, now)
         return sources
 

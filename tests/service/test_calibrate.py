@@ -38,7 +38,7 @@ def test_the_fitted_scale_holds_on_held_out_tenants_and_replay_then_uses_it(dedu
     cautious = json.loads(dedup("replay", *flags, "--limit", 3))
     assert "no calibration" in dedup.errors
     report = json.loads(dedup("calibrate", *flags))
-    assert "fitted on 16 requests is often several times too low" in dedup.errors
+    assert "fitted on 16 requests is often several times too low: give a longer log" in dedup.errors
     [held_out] = report["held_out"].values()
     assert (report["fitted_requests"], held_out["requests"], held_out["blended_requests"]) == (16, 8, 8)
     assert 0.1 / 3 < held_out["measured_kl"] <= 0.1
@@ -58,6 +58,20 @@ def test_a_file_that_could_not_be_written_is_refused_before_the_model_is_loaded(
     Path("notes.json").write_text("{}")
     assert "not a calibration file" in dedup("calibrate", "--model", "none", "--out", "notes.json", fails=True)
     assert "does not exist" in dedup("calibrate", "--model", "none", "--out", "no/file.json", fails=True)
+
+
+def test_a_bad_calibration_is_refused_before_the_model_is_loaded(dedup, log):
+    Path("cut.json").write_text('{"format": "token-')
+    Path("model").mkdir()
+    for command in (["serve", "--port", 0], ["replay", log("a")]):
+        assert "not a calibration file" in dedup(*command, "--model", "model", "--calibration", "cut.json", fails=True)
+
+
+async def test_a_tolerance_without_blend_is_named_as_ignored(serve, make_engine):
+    user = User(await serve(make_engine()))
+    for reuse, ignored in (("exact", ["tolerance"]), ("blend", None)):
+        reply = await user.call("POST", "/v1/completions", prompt=[7], max_tokens=1, reuse=reuse, tolerance=0.01)
+        assert reply["dedup"].get("ignored") == ignored
 
 
 @pytest.mark.slow
@@ -92,5 +106,7 @@ async def test_the_measured_error_reaches_the_metrics_and_the_admin_page(serve, 
     metrics = await (await client.get("/metrics")).text()
     assert f'dedup_blend_measured_kl_sum{{tenant="{tenant}"}} {measured.total_kl}' in metrics
     assert "dedup_blend_calibrated 0.0" in metrics
-    [shown] = (await user.call("GET", "/admin/stats"))["blend"]["tenants"]
+    blend = (await user.call("GET", "/admin/stats"))["blend"]
+    assert blend["scale"] == engine.blend_scale
+    [shown] = blend["tenants"]
     assert shown == {"name": tenant, "checks": 1, "measured_kl": measured.total_kl, "tolerance": 0.02}

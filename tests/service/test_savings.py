@@ -19,7 +19,7 @@ from tests.support import ids, numerals, text
 __all__ = ["family", "gateway", "start_mock"]
 
 OPENING = ids(1, 640)
-SOURCES = ("own_prefix", "shared_opening", "arranging_gain", "moved")
+SOURCES = ("own_prefix", "shared_opening", "arranging_gain", "blend_gain")
 
 
 @pytest.fixture(autouse=True)
@@ -156,9 +156,23 @@ async def test_the_embedded_server_splits_exact_and_moved_tokens_and_knows_their
     await b.call("POST", "/v1/completions", model="m", prompt=[9, *passage, *ids(3, 40)], max_tokens=1, reuse="blend")
 
     savings = (await stats(admin))["savings"]
-    assert await sources(admin) == {"own_prefix": 300, "shared_opening": 400, "moved": 150}
+    assert await sources(admin) == {"own_prefix": 300, "shared_opening": 400, "blend_gain": 150}
     assert (savings["kv_tokens"], savings["kv_bytes"]) == (200, 200 * engine.stats().bytes_per_token)
     assert (savings["saved_tokens"], savings["money"]) == (550 - engine.stats().built_tokens, None)
+
+
+async def test_blend_is_credited_once_for_a_passage_and_charged_for_its_probe(serve, make_engine, add_tenant):
+    client = await serve(engine := make_engine(tolerance=1))
+    a, admin = (User(client, add_tenant(name)) for name in ("a", "admin"))
+    await admin.publish(text(passage := ids(7, 168)), scope="public")
+    for user in (a, admin):
+        for turn in range(3):
+            prompt = [9, *passage, *ids(3, 40), *ids(4, 20)[: 10 * turn]]
+            await user.call("POST", "/v1/completions", model="m", prompt=prompt, max_tokens=1, reuse="blend")
+
+    assert await sources(admin) == {"blend_gain": 168, "own_prefix": 168 + 2 * (209 + 219)}
+    assert (await stats(admin))["totals"]["moved_tokens"] > 6 * 168  # All that is approximate, in every turn.
+    assert (await stats(admin))["savings"]["saved_tokens"] == 168 - 2 * 10 - engine.stats().built_tokens
 
 
 @pytest.mark.slow

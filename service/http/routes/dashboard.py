@@ -56,7 +56,7 @@ class FamilyHitRate(BaseModel):
 
 
 class SavingsReport(BaseModel):
-    """`saved_tokens` are those that an isolated prefix cache would have computed, less the cost of builds."""
+    """`saved_tokens` are those that an isolated prefix cache would have computed, less builds and blend's probes."""
 
     saved_tokens: int
     built_tokens: int
@@ -152,7 +152,9 @@ def _vocabulary_problems(state: ServerState, families: dict[str, FamilyTally]) -
 
 def _savings(state: ServerState, built: int) -> SavingsReport:
     totals, price = state.metrics.totals, state.settings.price
-    saved = totals["shared_opening_tokens"] + totals["arranging_gain_tokens"] + totals["moved_tokens"] - built
+    measured = totals["computed_tokens"] + totals["cached_tokens"] - totals["prompt_tokens"]  # Probes and samples.
+    gained = totals["shared_opening_tokens"] + totals["arranging_gain_tokens"] + totals["blend_gain_tokens"]
+    saved = gained - built - measured
     kv_tokens, kv_bytes = state.savings.kv_saved()
     return SavingsReport(
         saved_tokens=saved,

@@ -134,6 +134,7 @@ def test_a_lower_tolerance_inherits_no_looser_turn_and_its_own_path_takes_that_o
     )
     assert (inherited.usage.computed_tokens, inherited.estimated_kl) == (1, loose.estimated_kl)
     assert strict.estimated_kl <= 0.01 < loose.estimated_kl
+    assert [reply.miss_reason for reply in (inherited, strict, again)] == [None, "diverged", None]
     assert [(r.usage.computed_tokens, r.estimated_kl) for r in (again, usual)] == [(1, strict.estimated_kl)] * 2
 
 
