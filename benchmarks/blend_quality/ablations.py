@@ -16,7 +16,6 @@ ABLATIONS: dict[str, dict[str, object]] = {
     "no-edit-window": {"dedup.blend.samples._EDIT_WINDOW": 0},
     "denser-samples": {"dedup.blend.samples._STRIDE": 16},
     "sparser-samples": {"dedup.blend.samples._STRIDE": 128},
-    "samples-without-literals": {"dedup.blend.samples._LITERALS": 0},
     "repeats-unsampled": {"dedup.blend.layout.true_runs": lambda is_repeat: []},
     "always-own-copy": {"dedup.blend.layout._MOST_REPEATS_CHANGED": 2},
     "whole-probe": {"gpu.scheduler.blending.measuring.probe_length": lambda moved: TAIL},

@@ -48,7 +48,7 @@ def may_pay_for_probe(
 ) -> bool:
     """Whether as many tokens as a probe costs could stay unrepaired, if the prompt's end hardly reads them.
 
-    Samples have used the budget for trials, so after them those tokens must also pass at an even share of attention.
+    A probe alone is cheap enough to risk. On top of samples it is not, so then they must pass at an even share too.
     """
     mildest = np.sort(staleness)[: probe_length(len(staleness))]
     attention = (1 if has_sampled else _LEAST_ATTENTION) / prompt_length

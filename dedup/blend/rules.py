@@ -5,7 +5,6 @@ from dedup.errors import DedupError, is_number
 TAIL = 32  # The last tokens of a prompt that newly moves others: always computed, and the most that a probe runs.
 MIN_MOVE = 32  # What is left of a match after clipping must be this long to be worth a span.
 MIN_MOVED = 3 * TAIL  # Fewer newly moved tokens in all don't pay for a probe and their repairs.
-TOKENS_PER_TRIAL = 20  # For so many tokens that `exact` would compute, one may be spent on measuring in vain.
 DEFAULT_TOLERANCE = 0.02  # In nats of KL divergence for each token of the reply.
 TYPICAL_REPAIR = 0.3  # The share of moved tokens assumed repaired, in estimates that have no model to probe.
 
@@ -15,7 +14,7 @@ def probe_length(moved: int) -> int:
 
     For a short passage, a longer probe does less good than the repairs that it would displace.
     """
-    return min((moved + TAIL) // TOKENS_PER_TRIAL, TAIL)
+    return min((moved + TAIL) // 20, TAIL)
 
 
 def require_tolerance(tolerance: float) -> None:

@@ -5,29 +5,19 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from dedup.blend.repair import MovedSpan, moved_positions
-from dedup.blend.rules import TAIL, TOKENS_PER_TRIAL
+from dedup.blend.rules import TAIL
 
 _FIRST = (0, 2, 6, 14)  # Offsets into a stretch, whose start is the most stale and changes the fastest.
-_STRIDE = 32
-_LITERALS = 8  # Those just before a stretch are computed with its samples, which would otherwise miss an insertion.
+_STRIDE, _MOST_STRIDES = 32, 20
 # The first tokens of an own passage still encode the words that stood before it. After an edit of one word their KV is
 # close, yet it names the old word, so no sample is trusted there.
 _EDIT_WINDOW = 16
 
 
-def sample_passes(moves: Sequence[MovedSpan], is_literal: np.ndarray) -> Iterator[np.ndarray]:
-    """The ascending positions of each trial pass, which has at most `TAIL`. A stretch's are all in one pass.
-
-    `is_literal` marks the prompt's tokens that have no KV yet. They join only while the budget for trials lasts.
-    """
-    stretches = [(stretch, _samples_in(stretch, move.is_own)) for move in moves for stretch in move.sampled]
-    unreused = int(is_literal.sum()) + len(moved_positions(moves))
-    spare = unreused // TOKENS_PER_TRIAL - sum(len(samples) for _, samples in stretches)
+def sample_passes(moves: Sequence[MovedSpan]) -> Iterator[np.ndarray]:
+    """The ascending positions of each trial pass, which has at most `TAIL`. A stretch's are all in one pass."""
     pending: list[int] = []
-    for stretch, samples in stretches:
-        literals = min(spare // len(stretches), _LITERALS)
-        before = range(max(stretch.start - literals, pending[-1] + 1 if pending else 0), stretch.start)
-        positions = [*(at for at in before if is_literal[at]), *samples]
+    for positions in (_samples_in(stretch, move.is_own) for move in moves for stretch in move.sampled):
         if len(pending) + len(positions) > TAIL:
             yield np.array(pending, dtype=np.int32)
             pending = []
@@ -51,6 +41,6 @@ def staleness_of(moves: Sequence[MovedSpan], spread: np.ndarray, samples: np.nda
 
 
 def _samples_in(stretch: range, is_own: bool) -> list[int]:
-    count = min(len(stretch) // _STRIDE or 1, TAIL - _LITERALS - len(_FIRST))
+    count = min(len(stretch) // _STRIDE or 1, _MOST_STRIDES)
     offsets = *_FIRST, *(len(stretch) * number // count - 1 for number in range(1, count + 1))
     return sorted({stretch[max(offset, _EDIT_WINDOW if is_own else 0)] for offset in offsets})

@@ -8,7 +8,7 @@ from dedup.blend.repair import MovedSpan, moved_positions
 from dedup.blend.rules import probe_length
 from dedup.blend.samples import sample_passes, staleness_of
 from gpu.errors import NotFiniteError
-from gpu.kvcache.indices import ABSENT, POSITION, Positions
+from gpu.kvcache.indices import POSITION, Positions
 from gpu.kvcache.pool import SlotPool
 from gpu.kvcache.tensors import KVTensors
 from gpu.model.drift import drift
@@ -30,12 +30,11 @@ class MoveGauge:
         """For each moved token. Most of a published chunk's was measured when it was built. The rest is sampled."""
         kv, pool = self._kv, self._pool
         sampled, errors = [np.empty(0, dtype=POSITION)], [np.empty(0)]
-        for positions in sample_passes(self._moves, kv.slots[: kv.length] == ABSENT):
-            work = yield from self._trial(positions)
-            samples = positions[kv.slots[positions] != ABSENT]
+        for samples in sample_passes(self._moves):
+            work = yield from self._trial(samples)
             sampled.append(samples)
             errors.append(drift(self._tensors, *(pool.physical[at[samples]] for at in (work.block_table, kv.slots))))
-            kv.lease.give_back(work.block_table[positions])
+            kv.lease.give_back(work.block_table[samples])
         spread = pool.spread[kv.slots[moved_positions(self._moves)]]
         return staleness_of(self._moves, spread, np.concatenate(sampled), np.concatenate(errors))
 

@@ -48,21 +48,18 @@ def test_every_stretch_is_sampled_from_end_to_end_in_passes_that_fit(seed):
     for _ in range(6):
         start = at + random.choice([0, 3, 50])
         moves.append(move(start, at := start + random.choice([32, 33, 100, 5000]), range(start, at)))
-    is_literal = np.ones(at + 2000, dtype=np.bool_)
-    for each in moves:
-        is_literal[each.start : each.stop] = False
-    passes = list(sample_passes(moves, is_literal))
+    passes = list(sample_passes(moves))
     assert all(len(positions) <= TAIL and (np.diff(positions) > 0).all() for positions in passes)
     for each in moves:
-        needed = {each.start, each.stop - 1, *([each.start - 1] if each.start and is_literal[each.start - 1] else [])}
-        assert any(needed <= set(positions.tolist()) for positions in passes)
+        assert any({each.start, each.stop - 1} <= set(positions.tolist()) for positions in passes)
 
 
-@pytest.mark.parametrize(("length", "literals"), [(110, [9]), (130, [8, 9]), (1000, [2, 3, 4, 5, 6, 7, 8, 9])])
-def test_literals_join_the_samples_only_within_the_budget_for_trials(length, literals):
-    is_literal = ~np.isin(np.arange(length), range(10, 106))
-    [positions] = sample_passes([MovedSpan(10, 106, True, [range(10, 106)])], is_literal)
-    assert positions.tolist() == [*literals, 26, 41, 73, 105]
+def test_the_start_of_an_own_passage_is_not_sampled_and_is_always_repaired():
+    moves = [move(0, 10), MovedSpan(10, 106, True, [range(10, 106)])]
+    [samples] = sample_passes(moves)
+    assert samples.tolist() == [26, 41, 73, 105]
+    harm = harm_of(staleness_of(moves, np.zeros(106), samples, np.zeros(4)), np.full(106, 0.001), 1)
+    assert within_tolerance(moves, harm, 1).tolist() == list(range(10, 26))
 
 
 def test_samples_replace_the_spread_within_their_own_stretch_alone():

@@ -81,15 +81,6 @@ def test_at_no_tolerance_does_blend_compute_a_twentieth_more_than_exact(
     assert costs[-1] < 0.8 < 1 <= max(costs) <= 1.05
 
 
-def test_samples_see_an_insertion_between_two_own_passages(new_engine):
-    def estimate(inserted):
-        engine = new_engine(tolerance=1)
-        blend(engine, [7, *ids(3, 100), *DOCUMENT])
-        return blend(engine, [8, *ids(3, 100), *inserted, *DOCUMENT, *QUESTION]).estimated_kl
-
-    assert estimate(ids(4, 8)) > 1.5 * estimate([]) > 0
-
-
 def test_a_published_passage_that_the_prompt_has_already_said_is_sampled(vocabulary, new_engine):
     vocabulary.publish(text(DOCUMENT))
     fresh, repeated = (
