@@ -35,6 +35,14 @@ def locked(path, kind="EXCLUSIVE"):
 
 
 @contextmanager
+def being_read(path):
+    """Another connection is in the middle of a read, as a server or a backup is."""
+    with locked(path, "DEFERRED") as reader:
+        reader.execute("SELECT * FROM revision").fetchall()
+        yield
+
+
+@contextmanager
 def unable_to_grow(path):
     """No file of this process can grow past the present size of `path`."""
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)

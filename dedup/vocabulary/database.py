@@ -96,11 +96,11 @@ class Database:
                 cleanup.callback(self._writing.release)
             connection, _ = self._start("BEGIN IMMEDIATE" if writes else "BEGIN", (), patience)
             cleanup.callback(self._leave, connection)
-            self._thread.connection, rows_changed = connection, connection.sqlite.total_changes
+            self._thread.connection = connection
+            before = self._count_writes(connection)
             yield
-            if connection.sqlite.total_changes == rows_changed:
-                self.run("COMMIT")
-            else:
+            # With nothing written, `_leave` rolls back. Even an empty commit would need every reader to finish.
+            if self._count_writes(connection) != before:
                 self._commit(connection)
 
     @contextmanager
@@ -114,6 +114,10 @@ class Database:
                 self.run("ROLLBACK TO change")
                 self.run("RELEASE change")
             raise
+
+    def _count_writes(self, connection: Connection) -> int:
+        """A number that grows with each change to a row or to the schema."""
+        return connection.sqlite.total_changes + int(self.run("PRAGMA schema_version")[0][0])
 
     def _commit(self, connection: Connection) -> None:
         ChangeLog(self.run).end_transaction()

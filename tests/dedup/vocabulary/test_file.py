@@ -4,7 +4,7 @@ import os
 import shutil
 import sqlite3
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -13,7 +13,7 @@ import pytest
 from dedup import Planner, Vocabulary, VocabularyError
 from dedup.vocabulary import BusyError, Snapshot, changes, connections, database, follow_listing
 from dedup.vocabulary.exchange import import_file
-from tests.files import back_up, each_restore, locked, unable_to_grow
+from tests.files import back_up, being_read, each_restore, locked, unable_to_grow
 from tests.support import ids, numerals, shared_parts, text
 
 PROMPT = ids(1, 100) + ids(2, 100) + ids(3, 100)
@@ -159,6 +159,28 @@ def test_plans_do_not_wait_for_a_lock_nor_for_a_thread_that_does(path, vocabular
             assert not waiting.done()
         second = waiting.result()
     assert matched() == [first, second]
+
+
+@pytest.mark.parametrize("statement", ["SELECT 1", "DELETE FROM members", "CREATE TABLE IF NOT EXISTS members (x)"])
+def test_a_change_that_finds_nothing_to_do_needs_no_reader_to_finish(path, vocabulary, statement):
+    vocabulary.database.patience, before = 0, path.read_bytes()
+    with being_read(path), vocabulary.database.transaction():
+        vocabulary.database.run(statement)
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize("statement", ["INSERT INTO members VALUES ('a', 'b')", "CREATE TABLE notes (text)"])
+def test_a_change_to_rows_or_to_tables_waits_for_a_reader_to_finish(path, vocabulary, statement):
+    def change():
+        with vocabulary.database.transaction():
+            vocabulary.database.run(statement)
+
+    with ThreadPoolExecutor() as pool:
+        with being_read(path):
+            waiting = pool.submit(change)
+            assert not wait([waiting], timeout=0.2).done
+        waiting.result()
+    assert vocabulary.database.run("SELECT tenant FROM members UNION SELECT 1 FROM sqlite_master WHERE name = 'notes'")
 
 
 def test_a_writer_that_was_seen_to_begin_delays_nobody_while_it_overwrites_the_file(path, vocabulary, no_waiting):
