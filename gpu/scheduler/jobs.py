@@ -302,8 +302,9 @@ class PromptJob:
         gauge, harm = MoveGauge(self._store.pool, self._context.runner.kv, self._kv, moves), None
         if policy.needs_probe(layout.moved):
             staleness = yield from gauge.staleness()
-            may_pay = may_pay_for_probe(staleness, self._prompt_length, scale, self._tolerance, gauge.computed > 0)
-            if policy.keeps_tolerance and not may_pay:
+            if policy.keeps_tolerance and not may_pay_for_probe(
+                staleness, self._prompt_length, scale, self._tolerance, has_sampled=gauge.computed > 0
+            ):
                 self._measured = gauge.computed
                 return moved_positions(moves), 0.0
             harm = harm_of(staleness, (yield from gauge.attention()), scale)

@@ -64,7 +64,7 @@ class Ledger:
 
     def own_prefix(self, reuse: ReplyReuse) -> int:
         """The cached tokens that the tenant had sent before. A hit that goes on past the opening is all of those."""
-        if not 0 < reuse.prefix_tokens <= reuse.opening.length or reuse.tenant == ADMIN:  # Its trials save nothing.
+        if not 0 < reuse.prefix_tokens <= reuse.opening.length:
             return reuse.prefix_tokens
         return min(self._caches.sent_before(reuse.tenant, reuse.cache, reuse.place, reuse.opening), reuse.prefix_tokens)
 
@@ -75,14 +75,15 @@ class Ledger:
     def add(self, reuse: ReplyReuse) -> TokenSources:
         opening, now, prefix = reuse.opening, self._clock(), reuse.prefix_tokens
         shares = self._token_bytes(reuse.place) is not None
-        own = self.own_prefix(reuse) if shares else prefix
+        is_trial = reuse.tenant == ADMIN  # Whatever it reuses saves nothing.
+        own = self.own_prefix(reuse) if shares and not is_trial else prefix
         gain = 0 if reuse.as_sent_tokens is None else max(prefix - max(reuse.as_sent_tokens, own), 0)
         self.remember(reuse, min(prefix, opening.length) if shares else 0)
         if opening.chunk and prefix > own:
             self.by_chunk[opening.chunk] += prefix - own
         self.families.add(opening, prefix, now)
         computed = max(reuse.prompt_tokens - reuse.cached_tokens, 0)
-        moved = 0 if reuse.tenant == ADMIN else reuse.moved_tokens
+        moved = 0 if is_trial else reuse.moved_tokens
         sources = TokenSources(own + reuse.moved_tokens - moved, prefix - own - gain, gain, moved, computed)
         self.timeline.add(sources, now)
         return sources
