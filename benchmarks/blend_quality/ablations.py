@@ -6,21 +6,15 @@ from unittest.mock import patch
 
 from dedup.blend.rules import TAIL
 
-
-def _head(tokens: int) -> dict[str, object]:
-    users = "dedup.blend.movable", "gpu.scheduler.building", "benchmarks.blend_quality.builds"
-    return {f"{module}.HEAD": tokens for module in users}
-
+_USERS_OF_HEAD = "dedup.blend.movable", "gpu.scheduler.building", "benchmarks.blend_quality.builds"
 
 ABLATIONS: dict[str, dict[str, object]] = {
     "no-edit-window": {"dedup.blend.samples._EDIT_WINDOW": 0},
-    "denser-samples": {"dedup.blend.samples._STRIDE": 16},
     "sparser-samples": {"dedup.blend.samples._STRIDE": 128},
     "repeats-unsampled": {"dedup.blend.layout.true_runs": lambda is_repeat: []},
     "always-own-copy": {"dedup.blend.layout._MOST_REPEATS_CHANGED": 2},
     "whole-probe": {"gpu.scheduler.blending.measuring.probe_length": lambda moved: TAIL},
-    "shorter-head": _head(64),
-    "longer-head": _head(1024),
+    "shorter-head": {f"{module}.HEAD": 64 for module in _USERS_OF_HEAD},
 }
 
 

@@ -188,14 +188,13 @@ def references(source: Source, preface: str = "", is_edit: bool = False) -> Work
         scene = scenes[number % len(scenes)]
         right, wrong = chance.sample(scene.values, 2)
         question = scene.question.format(choice=" or ".join(chance.sample([right, wrong], 2)))
-        prompt, swapped = (
-            source.chat("\n\n".join([private, scene.notice, question]), scene.reply_start)
-            for private in (
-                scene.private.format(right=right, wrong=wrong),
-                scene.private.format(right=wrong, wrong=right),
-            )
-        )
-        earlier = swapped if is_edit else []
+        prompt = _prompt(source, scene, right, wrong, question)
+        earlier = _prompt(source, scene, wrong, right, question) if is_edit else []
         cases.append(Case(str(number), str(number % len(scenes)), prompt, answer=right, earlier=earlier))
     vocabulary = published([] if is_edit else [scene.notice for scene in scenes])
     return Workload(cases, vocabulary, "right value", starts_right, [".", ",", "\n"])
+
+
+def _prompt(source: Source, scene: _Scene, right: str, wrong: str, question: str) -> list[int]:
+    private = scene.private.format(right=right, wrong=wrong)
+    return source.chat("\n\n".join([private, scene.notice, question]), scene.reply_start)
