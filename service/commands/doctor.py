@@ -33,7 +33,7 @@ def register(commands: Subcommands) -> None:
         type=_seconds,
         default=DEFAULT_WAIT_SECONDS,
         metavar="SECONDS",
-        help="for warm-ups that are under way (default: %(default)s)",
+        help="for probes and warm-ups that are under way (default: %(default)s)",
     )
     parser.add_argument("--no-connector", action="store_true", help="vLLM is meant to run without the connector")
     parser.add_argument("--json", action="store_true", help="print JSON")
@@ -55,7 +55,7 @@ async def _examine(options: argparse.Namespace) -> list[StepResult]:
     from service.doctor.runner import examine
 
     def on_wait() -> None:
-        print(f"Waiting up to {options.wait} s for warm-ups…", file=sys.stderr)
+        print(f"Waiting up to {options.wait} s for probes and warm-ups…", file=sys.stderr)
 
     root, key, results = server_root(options.url), read_admin_key(options.key_file, os.environ), []
     if key and travels_unencrypted(root):

@@ -46,7 +46,10 @@ def list_nominees(options: argparse.Namespace) -> None:
         headings = "ID", "status", "name", ">tenants", ">tokens", ">saves", "follows", "may hold"
         terminal.console().print(terminal.table(headings, map(_row, listed)))
     else:
-        print("No nominees. They come from tenants whose policy has nominate = true.", file=sys.stderr)
+        print(
+            "No nominees." if options.all else "No nominees wait. --all lists those that were decided.", file=sys.stderr
+        )
+        print("One appears once enough tenants with nominate = true, three by default, send a prompt.", file=sys.stderr)
 
 
 def show(options: argparse.Namespace) -> None:

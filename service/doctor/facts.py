@@ -51,6 +51,7 @@ class ReportedReplica(BaseModel):
     url: Shown
     healthy: bool
     slow: bool
+    probing: bool
     models: dict[str, object]
     trust_group: str | None
     isolation: dict[str, str]
@@ -100,6 +101,10 @@ class ServerFacts:
     @property
     def healthy(self) -> list[ReportedReplica]:
         return [replica for replica in self.replicas if replica.healthy]
+
+    @property
+    def is_probing(self) -> bool:
+        return any(replica.probing for replica in self.replicas)
 
     @property
     def is_warming(self) -> bool:

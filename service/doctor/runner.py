@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from service.doctor import steps
 from service.doctor.client import DoctorClient, ExaminationError
-from service.doctor.facts import identify, read_facts
+from service.doctor.facts import ServerFacts, identify, read_facts
 from service.doctor.results import STEPS, StepResult, StepStatus
 from service.doctor.trial import run_trial
 
@@ -17,13 +17,17 @@ POLL_SECONDS = 0.25
 async def examine(
     client: DoctorClient, wait_seconds: float, expects_connector: bool, on_wait: Callable[[], None]
 ) -> AsyncIterator[StepResult]:
-    """A result for each of `STEPS`. It first waits for warm-ups that are under way, and calls `on_wait` if it must."""
+    """A result for each of `STEPS`. It first waits for probes and warm-ups, and calls `on_wait` if it must."""
+
+    def is_busy(facts: ServerFacts) -> bool:
+        return facts.is_probing or (expects_connector and facts.is_warming)
+
     try:
         kind, release = await identify(client)
         facts, deadline = await read_facts(client, kind), time.monotonic() + wait_seconds
-        if expects_connector and wait_seconds and facts.is_warming:
+        if wait_seconds and is_busy(facts):
             on_wait()
-            while facts.is_warming and time.monotonic() < deadline:
+            while is_busy(facts) and time.monotonic() < deadline:
                 await asyncio.sleep(POLL_SECONDS)
                 facts = await read_facts(client, kind)
     except ExaminationError as error:

@@ -193,9 +193,9 @@ async def _require_mode_on(client: DoctorClient) -> tuple[str, ...]:
             f"The trial runs as {name}, whose mode {mode_of[name]} gets nothing from the connector",
             f"Run `dedup tenant mode on {name}`, which changes nothing for any other tenant.",
         )
-    return (
-        () if modes.default == "on" else (f"The default mode is {modes.default}, in which a tenant gets no such hit",)
-    )
+    if modes.default == "on":
+        return ()
+    return (f"The default mode is {modes.default}, which gets no such hit: `dedup tenant mode on --default` ends that",)
 
 
 async def _own_name(client: DoctorClient) -> str:

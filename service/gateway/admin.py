@@ -6,7 +6,7 @@ from aiohttp import web
 from pydantic import BaseModel, Field
 
 from service.gateway.backends.probe import Isolation
-from service.gateway.backends.replica import Replica
+from service.gateway.backends.replica import PROBING, Replica
 from service.gateway.context import GATEWAY
 from service.gateway.control import ControlPlane
 from service.http.body import json_response, read_json, validated
@@ -39,6 +39,7 @@ class ReplicaStatus(BaseModel):
     url: str
     healthy: bool
     slow: bool
+    probing: bool
     problem: str | None
     running: int
     models: dict[str, dict[str, int | None]]
@@ -96,6 +97,7 @@ def _status(replica: Replica) -> ReplicaStatus:
         url=replica.url,
         healthy=replica.healthy,
         slow=replica.is_slow,
+        probing=replica.problem == PROBING,
         problem=replica.problem,
         running=replica.running,
         models={name: {"context": replica.context(name), "limit": replica.limit(name)} for name in replica.info.models},

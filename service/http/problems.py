@@ -19,7 +19,8 @@ ProblemKind = Literal[
 ]
 
 REMEDIES: dict[ProblemKind, str] = {
-    "backend_down": "Start it, or correct its URL or backend_key. The gateway uses it as soon as it answers.",
+    "backend_down": "Start it, or correct its URL or backend_key. The gateway uses it once it answers and has "
+    "been probed.",
     "not_isolated": "Start vLLM with --enable-prompt-tokens-details, or SGLang with --enable-cache-report. "
     "For an engine without salts, set the backend's trust_group.",
     "no_tokenizer": "Start the gateway with --tokenizer, and the model's name on the hub or its folder.",

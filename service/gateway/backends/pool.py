@@ -21,7 +21,7 @@ from service.gateway.backends.client import (
 )
 from service.gateway.backends.info import BackendInfo, UnhealthyError, fetch_info
 from service.gateway.backends.probe import Isolation, ProbeResult, probe
-from service.gateway.backends.replica import Replica
+from service.gateway.backends.replica import PROBING, UNCHECKED, Replica
 from service.gateway.endpoints import ENDPOINTS, Endpoint
 
 INFO_SECONDS = 5  # It doubles with each check that is late, up to `backend_dead_seconds`.
@@ -63,6 +63,7 @@ class _Checks:
     broken: int = 0  # Checks in a row whose connection broke.
     probed_at: float = 0
     reprobe_seconds: float = 0
+    unproven: BackendInfo | None = None  # The process whose probe has begun, and has not reached its end.
 
 
 class ReplicaPool:
@@ -152,17 +153,23 @@ class ReplicaPool:
         same_process = replace(info, models=known.models) == known and (info.process or replica.healthy)
         restarted = not (same_process and info.models.keys() & known.models.keys())
         if restarted:
-            if replica.healthy:
-                self._mark_unhealthy(replica, "it has restarted, and is being probed")
-            replica.findings = {endpoint: await _probe(replica, info, endpoint) for endpoint in ENDPOINTS.values()}
-            self._checks[replica].probed_at, self._checks[replica].reprobe_seconds = time.monotonic(), REPROBE_SECONDS
+            await self._probe_all(replica, info)
         await self._prepare(replica, info)
-        if known.models and not replica.healthy:
-            _log.warning("%s is back", replica.url)
+        if replica.problem not in (None, UNCHECKED):
+            _log.warning("%s is %s", replica.url, "back" if known.models else "up")
         replica.info, replica.problem = info, None
         for warning in replica.warnings() if restarted else ():
             _log.warning("%s %s", replica.url, warning)
         self._on_change(replica, restarted)
+
+    async def _probe_all(self, replica: Replica, info: BackendInfo) -> None:
+        checks = self._checks[replica]
+        # Once a probe of this process has failed, that failure stays its problem through the later tries.
+        if replica.healthy or (replica.problem != UNCHECKED and info != checks.unproven):
+            self._mark_unhealthy(replica, PROBING)
+        checks.unproven = info
+        replica.findings = {endpoint: await _probe(replica, info, endpoint) for endpoint in ENDPOINTS.values()}
+        checks.unproven, checks.probed_at, checks.reprobe_seconds = None, time.monotonic(), REPROBE_SECONDS
 
     async def _probe_again(self, replica: Replica) -> None:
         """Give the routes that the probe left closed another chance, with back-off."""

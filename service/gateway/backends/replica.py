@@ -12,6 +12,7 @@ from service.gateway.backends.probe import Isolation, ProbeResult
 from service.gateway.endpoints import Endpoint, upstream_endpoints
 
 TAG_LENGTH = 8  # Of the digest that names a replica in a stored response's ID.
+UNCHECKED, PROBING = "it has not been checked yet", "it has just started, and is being probed"
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Replica:
         self.tag = digest(url=settings.url)[:TAG_LENGTH]
         self.info = BackendInfo({})
         self.findings: dict[Endpoint, ProbeResult] = {}
-        self.problem: str | None = "it has not been checked yet"
+        self.problem: str | None = UNCHECKED
         self.is_slow = False  # It is late in answering, so it gets only what no other replica can take.
         self.running = 0
         self.suspected = asyncio.Event()  # Set to have it checked at once.

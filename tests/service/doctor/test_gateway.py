@@ -1,14 +1,17 @@
 """The doctor finds the step at which a gateway's path breaks, and gives the server's remedy."""
 
 import asyncio
+from unittest.mock import patch
 
 import pytest
 
 from dedup import Vocabulary
+from service.doctor.facts import read_facts
 from service.http.problems import REMEDIES
 from tests.service.doctor.support import OPENING, WHOLE, MockConnector, publish
-from tests.service.gateway.mock import Mock
+from tests.service.gateway.mock import Mock, writing
 from tests.service.gateway.mock_sglang import MockSglang
+from tests.service.http.support import until
 from tests.support import ids, text
 
 
@@ -105,3 +108,42 @@ async def test_a_warm_up_that_outlasts_the_wait_is_undecided(doctor, gateway, db
     release.set()
     assert (visit.code, visit.statuses) == (4, "ok ok ok skipped skipped skipped skipped")
     assert "--wait" in visit.remedies("connector")[0]
+
+
+async def test_it_waits_for_the_probe_of_a_replica_that_started_after_the_gateway(doctor, gateway, db, caplog):
+    publish(db)
+    late, release = MockConnector(db), asyncio.Event()
+    late.health = 503
+    scene = await gateway(late)
+    assert "/health" in (await doctor(scene, as_json=False)).out
+
+    async def held_back(request, body):
+        await release.wait()
+        late.script = None
+        return await late._generate(request)
+
+    late.health, late.script = 200, held_back
+    checking = asyncio.create_task(scene.check())
+    await until(lambda: late.seen)
+    visit = await doctor(scene, "--wait", 0, as_json=False)
+    assert (visit.code, "is being probed" in visit.out, "/health" in visit.out) == (3, True, False)
+
+    with patch("service.doctor.runner.read_facts", wraps=read_facts) as read:
+        examining = asyncio.create_task(doctor(scene))
+        await until(lambda: read.call_count > 1)
+        release.set()
+        visit = await examining
+    await checking
+    assert (visit.code, visit.statuses) == (0, "ok ok ok ok ok ok ok")
+    assert f"{late.url} is up" in caplog.messages
+
+
+async def test_a_probe_that_keeps_failing_is_the_problem_and_is_not_waited_for(doctor, gateway, caplog):
+    scene = await gateway()
+    scene.mock.restart()
+    scene.mock.script = writing([b"{"], then_break=True)
+    for _ in range(3):
+        await scene.check()
+    assert sum("is being probed" in message for message in caplog.messages) == 1
+    visit = await doctor(scene, as_json=False)
+    assert (visit.code, "it breaks its connections" in visit.out, visit.errors) == (3, True, "")
