@@ -26,7 +26,7 @@ from service.protocol.errors import ApiError
 from service.protocol.parsing.reply import ReplyParser, ReplySyntax
 from service.protocol.request import GenerationRequest, Json, Prompt
 from service.protocol.transcript import ChoiceUpdate, Finish, TextDelta, TokenLogprob, Transcript
-from service.savings.ledger import ReplyReuse
+from service.savings.ledger import AsSent, ReplyReuse
 from service.tenancy.caller import Caller
 
 Events = AsyncGenerator[TextDelta | Finish, None]
@@ -198,14 +198,14 @@ class Generation:
         cache = digest(salt=ascii(self._salt))[:16] if is_kept else None
         reuse = ReplyReuse(tenant, usage.prompt_tokens, usage.cached_tokens, newly_moved, opening, cache=cache)
         if self._as_sent and self._state.savings.own_prefix(reuse) < reuse.prefix_tokens:
-            reuse = reuse._replace(as_sent_tokens=await self._state.workers.run(tenant, self._opening_as_sent))
+            as_sent = await self._state.workers.run(tenant, lambda: self._plan_as_sent(usage.prompt_tokens))
+            reuse = reuse._replace(as_sent=as_sent)
         self._state.metrics.record(tenant, usage, generated, first_token_seconds)
         self._state.metrics.record_use(opening)
         self._state.count_reuse(reuse)
         self._record.add_reply(usage, generated, first_token_seconds)
 
-    def _opening_as_sent(self) -> int | None:
-        """The length of the opening that the request would have started with, had it not been arranged."""
+    def _plan_as_sent(self, arranged_tokens: int) -> AsSent | None:
         assert self._as_sent is not None
         planner, tenant, policy = self._state.planner_for(None), self._caller.tenant, self._caller.policy
         try:
@@ -213,7 +213,7 @@ class Generation:
             tokens = planner.plan(**prompt._asdict(), tenant=tenant, keep=False).tokens
         except (ApiError, DedupError):  # A template may refuse it as it was sent.
             return None
-        return planner.catalog.for_tenant(tenant).longest_prefix(tokens)[1]
+        return AsSent(planner.catalog.for_tenant(tenant).longest_prefix(tokens)[1], arranged_tokens - len(tokens))
 
     def _logprob(self, delta: Delta) -> TokenLogprob:
         decode = self._engine.decode

@@ -15,7 +15,7 @@ from service.gateway.prompts import Reading
 from service.gateway.routing import Opening
 from service.http.state import ServerState
 from service.protocol.request import Json
-from service.savings.ledger import ReplyReuse
+from service.savings.ledger import AsSent, ReplyReuse
 from service.tenancy.caller import Caller
 
 QUICK_BYTES = 16 * 2**10  # Of a parsed body. Its plan takes a few milliseconds at most, as a thread's turn may too.
@@ -76,18 +76,19 @@ class PlanRunner:
         await asyncio.wait([task], timeout=self._state.settings.plan_seconds)
         return finished(task)
 
-    def count_reuse(self, reuse: ReplyReuse, model: str, as_sent: Callable[[], PlanInput] | None) -> None:
+    def count_reuse(self, reuse: ReplyReuse, plan: PromptPlan | None, as_sent: Callable[[], PlanInput] | None) -> None:
         """Count a reply's savings. Where arranging may have a part in them, the request is first planned as sent."""
-        if as_sent is None or self._state.savings.own_prefix(reuse) == reuse.prefix_tokens:
+        if plan is None or as_sent is None or self._state.savings.own_prefix(reuse) == reuse.prefix_tokens:
             self._state.count_reuse(reuse)
             return
-        planner = self._state.backend.planners[model]
+        planner = self._state.backend.planners[reuse.place.model]
 
         async def count() -> None:
-            length = None
+            found = None
             with suppress(DedupError):  # A template may refuse it as it was sent.
-                length = (await self._state.workers.run(reuse.tenant, lambda: _plan(planner, as_sent()))).use.length
-            self._state.count_reuse(reuse._replace(as_sent_tokens=length))
+                sent = await self._state.workers.run(reuse.tenant, lambda: _plan(planner, as_sent()))
+                found = AsSent(sent.use.length, len(plan.cord.tokens) - len(sent.cord.tokens))
+            self._state.count_reuse(reuse._replace(as_sent=found))
 
         self._tasks.add(task := asyncio.create_task(count()))
         task.add_done_callback(self._tasks.discard)

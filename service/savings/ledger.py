@@ -17,6 +17,13 @@ from service.savings.timeline import Timeline
 from service.tenancy.accounts import ADMIN
 
 
+class AsSent(NamedTuple):
+    """An arranged request as its client sent it."""
+
+    opening_tokens: int  # The length of the opening that it started with.
+    added_tokens: int  # By how much arranging has lengthened it, with pointers and labels.
+
+
 class ReplyReuse(NamedTuple):
     """What one finished reply reused. Plain data, since a worker sends it to its supervisor."""
 
@@ -25,7 +32,7 @@ class ReplyReuse(NamedTuple):
     cached_tokens: int
     moved_tokens: int = 0  # By this request. What it inherits from an earlier turn is its own prefix.
     opening: OpeningUse = OpeningUse()
-    as_sent_tokens: int | None = None  # If it was arranged: the opening's length for the request as it was sent.
+    as_sent: AsSent | None = None
     cache: str | None = None  # Tells the tenant's salts apart. None if the request leaves nothing cached.
     place: Place = Place()
 
@@ -77,7 +84,11 @@ class Ledger:
         shares = self._token_bytes(reuse.place) is not None
         is_trial = reuse.tenant == ADMIN  # Whatever it reuses saves nothing.
         own = self.own_prefix(reuse) if shares and not is_trial else prefix
-        gain = 0 if reuse.as_sent_tokens is None else max(prefix - max(reuse.as_sent_tokens, own), 0)
+        gain = 0
+        if as_sent := reuse.as_sent:
+            added = max(as_sent.added_tokens, 0)  # Nobody would have computed these, so as many earn no credit.
+            gain = max(prefix - max(as_sent.opening_tokens, own) - added, 0)
+            own = min(own + added, prefix)
         self.remember(reuse, min(prefix, opening.length) if shares else 0)
         if opening.chunk and prefix > own:
             self.by_chunk[opening.chunk] += prefix - own

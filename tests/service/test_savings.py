@@ -5,7 +5,7 @@ import pytest
 from dedup.per_tenant import TenantRegistry
 from dedup.planning.opening_use import OpeningUse
 from service.savings.caches import ACTIVE_SECONDS
-from service.savings.ledger import Ledger, ReplyReuse
+from service.savings.ledger import AsSent, Ledger, ReplyReuse
 from service.savings.timeline import Timeline
 from tests.service.doctor.support import MockConnector, publish
 from tests.service.gateway.conftest import gateway, start_mock
@@ -99,8 +99,8 @@ async def test_arranging_is_credited_with_what_the_request_as_sent_would_have_mi
     await warmed(scene)
     sent = [{"role": "system", "content": f"{text(start)}\n7 7 7\n{text(rest)}"}, {"role": "user", "content": "8"}]
     await scene.a.call("POST", "/v1/chat/completions", model="tiny", messages=sent)
-    await eventually(lambda: scene.admin.metric("arranging_gain_tokens_total"), 400)
-    assert await sources(scene.admin) == {"shared_opening": 160, "arranging_gain": 400}
+    await eventually(lambda: scene.admin.metric("arranging_gain_tokens_total"), 398)  # Less the two tags it added.
+    assert await sources(scene.admin) == {"shared_opening": 160, "arranging_gain": 398, "own_prefix": 2}
 
 
 async def test_a_family_that_has_stopped_matching_is_a_problem_until_something_is_published(gateway, db):
@@ -193,6 +193,14 @@ def test_what_a_tenant_had_of_an_earlier_version_is_its_own(marks, own):
     for use in (OpeningUse("old", 700, marks), OpeningUse("new", 700, "aaaaaaaabbbbbbbbcccccccc")):
         split = ledger.add(ReplyReuse("a", 800, 700, opening=use, cache="salt"))
     assert split == (own, 700 - own, 0, 0, 100)
+
+
+@pytest.mark.parametrize(
+    ("added", "split"), [(-5, (0, 600, 100)), (30, (30, 600, 70)), (150, (150, 550, 0)), (750, (700, 0, 0))]
+)
+def test_tokens_that_arranging_added_are_taken_off_its_gain_and_then_off_the_opening(added, split):
+    reuse = ReplyReuse("a", 800, 700, opening=OpeningUse("chunk", 700, "m"), as_sent=AsSent(600, added), cache="salt")
+    assert Ledger(TenantRegistry(), lambda _: 0).add(reuse) == (*split, 0, 100)
 
 
 def test_only_tenants_that_are_active_count_for_the_memory_spared():

@@ -232,7 +232,7 @@ class Relay:
             body = final_body(proxied.endpoint, proxied.as_sent, proxied.model, proxied.caller.policy, proxied.mode)
             return PlanInput(proxied.caller, self._reading, body, keep=False)
 
-        self._gateway.planning.count_reuse(reuse, proxied.model, as_sent if proxied.as_sent else None)
+        self._gateway.planning.count_reuse(reuse, proxied.plan, as_sent if proxied.as_sent else None)
 
     def _count_would_be_hits(self, counts: BackendUsage, block: int) -> None:
         """In shadow mode, count the tokens of a published opening that the backend computed and need not have."""

@@ -74,6 +74,9 @@ async def test_the_embedded_server_nominates_and_credits_arranging_with_what_it_
     before = dict(served.state.metrics.totals)
     first, second = [await send(served.red, "chat", "dee") for _ in range(2)]
     totals = {name: count - before[name] for name, count in served.state.metrics.totals.items()}
-    cached = [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in (first, second)]
-    assert cached[0] > 1000
-    assert [totals[f"{source}_tokens"] for source in ("arranging_gain", "own_prefix", "shared_opening")] == [*cached, 0]
+    cached = sum(reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in (first, second))
+    as_sent = await send(served.blue, "chat", "dee", arrange=False, reuse="off")
+    saved = as_sent["dedup"]["computed_tokens"] - first["dedup"]["computed_tokens"]
+    assert saved > 1000
+    split = [totals[f"{source}_tokens"] for source in ("arranging_gain", "own_prefix", "shared_opening")]
+    assert split == [saved, cached - saved, 0]
