@@ -38,12 +38,15 @@ class PromptPlan:
     cord: Cord  # Of the longest prompt, if there are several.
     opening: Opening | None
     use: OpeningUse
-    arranged_hit: int | None = None  # The prompt's tokens that would lie in an opening if it were arranged.
+    arranged: "PromptPlan | None" = None  # In shadow mode, the plan that it would have if it were arranged.
 
     @property
     def hit(self) -> int:
-        """Those that do. An engine always computes a prompt's last token."""
+        """The prompt's tokens that lie in the opening. An engine always computes a prompt's last token."""
         return min(self.opening.length, len(self.cord.tokens) - 1) if self.opening else 0
+
+    def tokens_beyond(self, other: "PromptPlan") -> int:
+        return len(self.cord.tokens) - len(other.cord.tokens)
 
 
 PlanTask = asyncio.Task[PromptPlan]
@@ -87,7 +90,7 @@ class PlanRunner:
             found = None
             with suppress(DedupError):  # A template may refuse it as it was sent.
                 sent = await self._state.workers.run(reuse.tenant, lambda: _plan(planner, as_sent()))
-                found = AsSent(sent.use.length, len(plan.cord.tokens) - len(sent.cord.tokens))
+                found = AsSent(sent.use.length, plan.tokens_beyond(sent))
             self._state.count_reuse(reuse._replace(as_sent=found))
 
         self._tasks.add(task := asyncio.create_task(count()))
@@ -144,8 +147,8 @@ def _plan_among(published: Published, planner: Planner, request: PlanInput) -> P
 def _plan_both_ways(planner: Planner, request: PlanInput) -> PromptPlan:
     """The plan of the prompt as it was sent, with what arranging would make of it. That leaves no history."""
     plan, arranged = _plan(planner, request), request.reading.arrange(planner, request.body, request.caller.tenant)
-    hit = _plan(planner, request._replace(body=arranged.body, keep=False)).hit if arranged.changed else plan.hit
-    return replace(plan, arranged_hit=hit)
+    other = _plan(planner, request._replace(body=arranged.body, keep=False)) if arranged.changed else plan
+    return replace(plan, arranged=other)
 
 
 def _with_opening(cord: Cord, published: Published) -> PromptPlan:

@@ -239,9 +239,9 @@ class Relay:
 
         def count(task: PlanTask) -> None:
             if plan := finished(task):
-                for name, hit in (("would_hit_tokens", plan.hit), ("would_hit_arranged_tokens", plan.arranged_hit)):
-                    if hit is not None:
-                        missed = max(hit // block * block - counts.cached_tokens, 0)
+                for name, tried in (("would_hit_tokens", plan), ("would_hit_arranged_tokens", plan.arranged)):
+                    if tried:
+                        missed = max(tried.hit // block * block - tried.tokens_beyond(plan) - counts.cached_tokens, 0)
                         self._metrics.add(name, self._proxied.caller.tenant, amount=missed)
 
         if self._shadow:

@@ -75,4 +75,9 @@ async def test_shadow_only_counts_what_arranging_would_save(start):
     await until(lambda: not scene.gateway.planning._tasks)
     assert (seen["messages"], "X-Dedup-Arranged" in response.headers) == (body["messages"], False)
     assert await scene.admin.metric("would_hit_tokens_total") < 64
-    assert await scene.admin.metric("would_hit_arranged_tokens_total", tenant="a") > 900
+
+    await scene.admin.call("PUT", "/admin/modes", mode="on")
+    sent, arranged = [await scene.a.call("POST", "/v1/plan", **body, arrange=choice) for choice in (False, True)]
+    would_compute = len(arranged["tokens"]) - arranged["segments"][0]["stop"] // 16 * 16
+    saved = await scene.admin.metric("would_hit_arranged_tokens_total", tenant="a")
+    assert saved == len(sent["tokens"]) - would_compute > 800
