@@ -127,15 +127,16 @@ def check_embedded(monitor, server):
     replies, start, end = observe(monitor, EMBEDDED, traffic)
     new, repeated, blended, as_sent, arranged = replies
     total, seconds = sum(replies, Counter()), end - start
+    added = arranged["prompt"] - as_sent["prompt"]
     sources = {
-        "own prefix": repeated["cached"],
+        "own prefix": repeated["cached"] + added,
         "shared opening": new["cached"] + blended["cached"] - blended["moved"] + 2 * as_sent["cached"],
-        "arranging": arranged["cached"] - as_sent["cached"],
+        "arranging": arranged["cached"] - as_sent["cached"] - added,
         "blend": blended["moved"],
         "computed": total["computed"],
     }
     assert len({0, *sources.values()}) == 6  # So that no two queries could be swapped unseen.
-    by_tenant = {"acme": (new + blended)["cached"], "globex": (as_sent + arranged)["cached"]}
+    by_tenant = {"acme": (new + blended)["cached"], "globex": (as_sent + arranged)["cached"] - added}
     saved = sum(by_tenant.values())
 
     buckets = growth(monitor, f'dedup_first_token_seconds_bucket{{job="{EMBEDDED}"}}', "le", start, end)
