@@ -12,7 +12,7 @@ from service.gateway.backends.probe import Isolation, ProbeResult
 from service.gateway.endpoints import Endpoint, upstream_endpoints
 
 TAG_LENGTH = 8  # Of the digest that names a replica in a stored response's ID.
-UNCHECKED, PROBING = "it has not been checked yet", "it has just started, and is being probed"
+UNCHECKED, PROBING = "it has not been checked yet", "it has just come up, and is being probed"
 
 
 @dataclass(frozen=True)
